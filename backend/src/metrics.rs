@@ -26,6 +26,7 @@ pub struct Metrics {
     pub cache_hits: IntCounter,
     pub cache_misses: IntCounter,
     pub cache_fences: IntCounter,
+    pub cache_renewals: IntCounter,
     pub cache_invalidations: IntCounter,
     pub cache_bytes: IntGauge,
     pub redirects: IntCounter,
@@ -103,6 +104,10 @@ impl Metrics {
             cache_fences: counter(
                 "cache_fences_total",
                 "Round trips that proved cache entries current",
+            ),
+            cache_renewals: counter(
+                "cache_renewals_total",
+                "Old cache entries that were checked instead of read again",
             ),
             cache_invalidations: counter(
                 "cache_invalidations_total",

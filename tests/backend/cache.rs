@@ -7,12 +7,26 @@ use harness::{Redis, wait_until};
 
 use crate::fixture::{Backend, calls, info, key, record, stock, stock_many, stocked};
 
-/// The least that the backend needs, as docs/redis.md gives it.
-pub fn documented_acl() -> Vec<&'static str> {
-    let line = include_str!("../../docs/redis.md")
-        .lines()
-        .find(|line| line.starts_with("ACL SETUSER backend"));
-    line.unwrap().split(' ').collect()
+/// Grants the least that the backend needs, as docs/redis.md gives it.
+pub fn grant_documented_acl(redis: &Redis) {
+    let lines = include_str!("../../docs/redis.md").lines();
+    for line in lines.filter(|line| line.starts_with("ACL SETUSER backend")) {
+        if !line.contains("hpttl") || has_field_expiry(redis) {
+            redis.query::<()>(&line.split(' ').collect::<Vec<_>>());
+        }
+    }
+}
+
+pub fn start_with_documented_acl(redis: &Redis) -> Backend {
+    grant_documented_acl(redis);
+    Backend::start(&format!(
+        "--redis redis://backend:PASSWORD@{}",
+        redis.addr()
+    ))
+}
+
+pub fn has_field_expiry(redis: &Redis) -> bool {
+    redis.query::<Vec<redis::Value>>(&["COMMAND", "INFO", "HPTTL"]) != [redis::Value::Nil]
 }
 
 fn warm() -> (Redis, Backend) {
@@ -23,7 +37,7 @@ fn warm() -> (Redis, Backend) {
 }
 
 /// The promise for what Redis does not announce is a time, so these tests have to let it pass.
-fn let_a_second_pass() {
+pub fn let_a_second_pass() {
     sleep(Duration::from_secs(1));
 }
 
@@ -105,11 +119,7 @@ fn a_swapped_database_shows_within_a_second() {
 #[test]
 fn a_narrowed_acl_shows_within_a_second() {
     let redis = stocked();
-    redis.query::<()>(&documented_acl());
-    let backend = Backend::start(&format!(
-        "--redis redis://backend:PASSWORD@{}",
-        redis.addr()
-    ));
+    let backend = start_with_documented_acl(&redis);
     backend.warm("A");
     assert_eq!(backend.complaints(), Vec::<serde_json::Value>::new());
     redis.query::<()>(&["ACL", "SETUSER", "backend", "resetkeys"]);

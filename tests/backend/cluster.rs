@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use harness::{Cluster, Pki, Port, Redis, Signal, poll, wait_for, wait_until};
 
-use crate::cache::documented_acl;
+use crate::cache::grant_documented_acl;
 use crate::fixture::{Backend, calls, info, key, numbers, record};
 use crate::relay::Relay;
 
@@ -85,10 +85,7 @@ fn every_node_gets_tls_a_client_certificate_and_the_acl_user() {
             .tls(&pki)
             .args("--tls-cluster yes --tls-replication yes --tls-auth-clients yes")
     });
-    cluster
-        .nodes
-        .iter()
-        .for_each(|node| node.query::<()>(&documented_acl()));
+    cluster.nodes.iter().for_each(grant_documented_acl);
     for sku in numbers(30).split(',') {
         let home = &cluster.nodes[cluster.first_home(&key(sku))];
         crate::fixture::stock(home, sku, 1);

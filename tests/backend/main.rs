@@ -13,5 +13,6 @@ mod lifecycle;
 mod openapi;
 mod overload;
 mod relay;
+mod renewal;
 mod replicas;
 mod session;

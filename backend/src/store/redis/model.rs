@@ -21,10 +21,12 @@ const SKUS: usize = 3;
 
 #[derive(Clone, Default)]
 struct Key {
-    /// Rises with every change, and is what the record holds.
+    /// Rises with every change. The second record holds it, and the first never changes.
     version: u32,
     exists: bool,
     has_ttl: bool,
+    has_field_ttl: bool,
+    is_denied: bool,
     is_tracked: bool,
     has_moved: bool,
     /// Each version, and from when answers must be at least that new.
@@ -35,7 +37,10 @@ struct Key {
 struct Redis {
     keys: [Key; SKUS],
     slot_map: u32,
+    knows_field_ttls: bool,
     tracks_next: bool,
+    watched: Option<usize>,
+    is_touched: bool,
     commands: VecDeque<Vec<Vec<u8>>>,
     output: VecDeque<u8>,
 }
@@ -52,31 +57,59 @@ impl Redis {
         let Some(command) = self.commands.pop_front() else {
             return;
         };
-        let is_tracking = std::mem::replace(&mut self.tracks_next, command[0] == b"CLIENT");
-        let reply = match (
-            &command[0][..],
-            command.get(1).and_then(|key| split_key(key)),
-        ) {
-            (b"CLIENT", _) => "+OK\r\n".to_owned(),
-            (b"PING", _) => "+PONG\r\n".to_owned(),
-            (b"CLUSTER", _) => format!("*1\r\n:{}\r\n", self.slot_map),
-            (name, key) => {
-                let key = &mut self.keys[usize::from(key.unwrap().0[0] - b'0')];
-                key.is_tracked |= is_tracking && !key.has_moved;
-                let record = format!("$8\r\n{{{:06}}}\r\n", key.version);
-                match (name, key.exists) {
-                    _ if key.has_moved => "-MOVED 1 other:1\r\n".to_owned(),
-                    (b"PTTL", false) => ":-2\r\n".to_owned(),
-                    (b"PTTL", true) => format!(":{}\r\n", if key.has_ttl { 50 } else { -1 }),
-                    (b"HGETALL", true) => format!("%1\r\n$1\r\nL\r\n{record}"),
-                    (b"HGETALL", false) => "%0\r\n".to_owned(),
-                    (_, true) => format!("*1\r\n{record}"),
-                    (b"HMGET", false) => "*1\r\n_\r\n".to_owned(),
-                    (_, false) => "*0\r\n".to_owned(),
-                }
+        let words: Vec<&[u8]> = command.iter().map(Vec::as_slice).collect();
+        let is_tracking = std::mem::take(&mut self.tracks_next);
+        let reply = match words[..] {
+            [b"CLIENT", b"INFO"] => {
+                let flags = if self.is_touched { "td" } else { "tU" };
+                format!("=22\r\ntxt:id=1 flags={flags} db=0\r\n")
             }
+            [b"CLIENT", ..] => {
+                self.tracks_next = true;
+                "+OK\r\n".to_owned()
+            }
+            [b"UNWATCH"] => {
+                (self.watched, self.is_touched) = (None, false);
+                "+OK\r\n".to_owned()
+            }
+            [b"PING"] => "+PONG\r\n".to_owned(),
+            [b"CLUSTER", ..] => format!("*1\r\n:{}\r\n", self.slot_map),
+            [b"HPTTL", ..] if !self.knows_field_ttls => "-ERR unknown command\r\n".to_owned(),
+            _ => self.execute_on_key(&words, is_tracking),
         };
         self.output.extend(reply.bytes());
+    }
+
+    fn execute_on_key(&mut self, words: &[&[u8]], is_tracking: bool) -> String {
+        let sku = usize::from(split_key(words[1]).unwrap().0[0] - b'0');
+        let key = &mut self.keys[sku];
+        if key.has_moved {
+            return "-MOVED 1 other:1\r\n".to_owned();
+        } else if key.is_denied {
+            return "-NOPERM no permissions to access a key\r\n".to_owned();
+        }
+        key.is_tracked |= is_tracking;
+        let (first, second) = ("$2\r\n{}\r\n", format!("$8\r\n{{{:06}}}\r\n", key.version));
+        let ttl = |has_ttl| if has_ttl { ":50\r\n" } else { ":-1\r\n" };
+        match (words, key.exists) {
+            ([b"WATCH", _], _) => {
+                self.watched = Some(sku);
+                "+OK\r\n".to_owned()
+            }
+            ([b"PTTL", _], false) => ":-2\r\n".to_owned(),
+            ([b"PTTL", _], true) => ttl(key.has_ttl).to_owned(),
+            ([b"HPTTL", _, _, b"2", ..], true) => {
+                format!("*2\r\n:-1\r\n{}", ttl(key.has_field_ttl))
+            }
+            ([b"HPTTL", ..], _) => "*1\r\n:-2\r\n".to_owned(),
+            ([b"HGETALL", _], true) => format!("%2\r\n$1\r\nK\r\n{first}$1\r\nL\r\n{second}"),
+            ([b"HGETALL", _], false) => "%0\r\n".to_owned(),
+            ([b"HMGET", _, b"K"], true) => format!("*1\r\n{first}"),
+            ([b"HMGET", ..], true) => format!("*1\r\n{second}"),
+            ([b"HMGET", ..], false) => "*1\r\n_\r\n".to_owned(),
+            (_, true) => format!("*2\r\n{first}{second}"),
+            (_, false) => "*0\r\n".to_owned(),
+        }
     }
 
     /// Another client, or time, changes something.
@@ -99,17 +132,33 @@ impl Redis {
                 key.has_moved = true;
                 self.slot_map += 1;
             }
-            // SWAPDB, or a field that expires.
-            1..=3 if key.exists => key.change(now + MAX_AGE),
+            _ if key.is_denied => {
+                key.is_denied = false;
+                self.announce(sku);
+            }
+            // A field expires, in silence.
+            _ if key.has_field_ttl && rng.bool() => key.change(now + MAX_AGE),
+            // SWAPDB, with a database that has the same keys.
+            1..=3 => {
+                let swapped = self.keys.iter_mut().filter(|key| key.exists);
+                swapped.for_each(|key| key.change(now + MAX_AGE));
+                self.is_touched |= self.watched.is_some_and(|sku| self.keys[sku].exists);
+            }
+            7 | 8 => {
+                key.is_denied = true;
+                key.change(now + MAX_AGE);
+            }
             4 => {
                 for key in &mut self.keys {
                     (key.exists, key.has_ttl, key.is_tracked) = (false, false, false);
                     key.change(now);
                 }
+                self.is_touched = true;
                 self.output.extend(b">2\r\n$10\r\ninvalidate\r\n_\r\n");
             }
             kind => {
                 (key.exists, key.has_ttl) = (kind != 5, kind == 6);
+                key.has_field_ttl = kind == 9 && self.knows_field_ttls;
                 key.change(now);
                 self.announce(sku);
             }
@@ -117,6 +166,7 @@ impl Redis {
     }
 
     fn announce(&mut self, sku: usize) {
+        self.is_touched |= self.watched == Some(sku);
         if std::mem::take(&mut self.keys[sku].is_tracked) {
             self.output.extend(
                 format!(">2\r\n$10\r\ninvalidate\r\n*1\r\n$12\r\n{{sku:{sku}}}:full\r\n").bytes(),
@@ -135,7 +185,7 @@ impl Redis {
 
     fn hang_up(&mut self) {
         self.keys.iter_mut().for_each(|key| key.is_tracked = false);
-        self.tracks_next = false;
+        (self.tracks_next, self.watched, self.is_touched) = (false, None, false);
         self.commands.clear();
         self.output.clear();
     }
@@ -160,6 +210,9 @@ fn run(seed: u64) -> usize {
         Session::new(node, Some(Cache::new(room.clone(), now)))
     };
     let (mut redis, mut session, mut input) = (Redis::default(), connect(now), Vec::new());
+    redis.knows_field_ttls = rng.bool();
+    // Entries are renewed only in a history that is calm enough for them to grow old.
+    let calm = rng.choice([1, 4, 10]).unwrap();
     let mut requests: Vec<(Rc<Lookup>, u32)> = Vec::new();
     let mut answered = 0;
     for step in 0..4000 {
@@ -187,9 +240,9 @@ fn run(seed: u64) -> usize {
                 let (used, _) = session.receive(&input, now).unwrap();
                 input.drain(..used);
             }
-            800..830 => redis.change(&mut rng, is_cluster, now),
+            800..830 if rng.u8(..calm) == 0 => redis.change(&mut rng, is_cluster, now),
             830..850 => {
-                now += Duration::from_millis(rng.u64(..400));
+                now += Duration::from_millis(rng.choice([10, 90, 400, 1100]).unwrap());
                 session.sweep(now);
             }
             850 => {
@@ -210,7 +263,7 @@ fn run(seed: u64) -> usize {
                     }
                     None => {}
                 }
-                if let [b',', b'{', digits @ .., b'}'] = &lookup.take_records().0[..] {
+                if let Some([b'{', digits @ .., b'}']) = lookup.take_records().0.last_chunk::<8>() {
                     let version: u32 = str::from_utf8(digits).unwrap().parse().unwrap();
                     assert!(
                         version >= *oldest,
@@ -229,10 +282,13 @@ fn run(seed: u64) -> usize {
 
 #[test]
 fn no_interleaving_gives_a_stale_answer() {
-    let answered: usize = (0..300).map(run).sum();
-    let hits = METRICS.cache_hits.get() as usize;
+    let answered: usize = (0..600).map(run).sum();
+    let (hits, renewals) = (
+        METRICS.cache_hits.get() as usize,
+        METRICS.cache_renewals.get(),
+    );
     assert!(
-        answered > 100_000 && hits > answered / 5,
-        "too little was tested: {hits} hits in {answered}"
+        answered > 100_000 && hits > answered / 5 && renewals > 2_000,
+        "too little was tested: {hits} hits and {renewals} renewals in {answered}"
     );
 }

@@ -58,6 +58,18 @@ impl Records {
         self.fields.len()
     }
 
+    /// The location and the record that Redis gave first, which it is quickest to find again.
+    pub fn first(&self) -> Option<(&[u8], &[u8])> {
+        let field = self.fields.iter().find(|field| field.record.start == 0)?;
+        let record = &slice(&self.bytes, &field.record)[1..];
+        Some((slice(&self.bytes, &field.location), record))
+    }
+
+    pub fn locations(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        let fields = self.fields.iter();
+        fields.map(|field| slice(&self.bytes, &field.location))
+    }
+
     /// The memory that it holds, in bytes.
     pub fn weight(&self) -> usize {
         self.bytes.len() + size_of_val(&*self.fields)

@@ -1,5 +1,6 @@
 //! The conversation on one connection. It does no I/O. This half decides which commands go out.
 
+mod renewal;
 mod replies;
 
 use std::collections::VecDeque;
@@ -7,6 +8,8 @@ use std::mem::{swap, take};
 use std::rc::Rc;
 use std::time::Instant;
 
+use renewal::Check;
+use replies::refuses_command;
 pub use replies::{is_in_sync, says_replica, warn_uncached};
 
 use super::cache::{Cache, Entry, Plan};
@@ -68,6 +71,7 @@ enum Expected {
     Caching(Rc<Entry>),
     Fill(Read, Rc<Entry>),
     Ttl(Rc<Entry>),
+    Check(Check),
     /// Releases this many promises.
     Fence(usize),
     InSync,
@@ -192,7 +196,14 @@ impl Session {
             .map(|cache| cache.plan(sku, view, query.locations().len(), now))
         {
             Some(Plan::Promise(entry)) => self.promises.push_back((read, entry)),
-            Some(Plan::Fill(entry)) => {
+            Some(Plan::Renew { entry, is_first }) => {
+                self.send_renewal(&entry, is_first, &read);
+                self.promises.push_back((read, entry));
+            }
+            Some(Plan::Fill(entry, duty)) => {
+                if let Some(duty) = duty {
+                    self.send_duty(duty, &read);
+                }
                 commands::fill(&mut self.output, query, read.sku);
                 self.expected.push_back(Expected::Caching(entry.clone()));
                 self.expected.push_back(Expected::Fill(read, entry.clone()));

@@ -58,6 +58,7 @@ impl Session {
                 let is_lasting = !self.is_refusal(reply) && reply.raw == b":-1\r\n";
                 self.settle(&entry, is_lasting, now);
             }
+            Expected::Check(check) => self.on_check(check, reply, now),
             Expected::Fence(promises) => return self.on_fence(promises, reply),
             Expected::InSync if !is_in_sync(reply) => return Err(Broken::OutOfSync),
             Expected::InSync => {}
@@ -212,18 +213,22 @@ impl Session {
         }
     }
 
-    /// Whether one of the cache's own commands failed. If it is the command that Redis objects to,
-    /// and not the key or the moment, this session caches no more.
+    /// Whether one of the cache's own commands failed. If for good, this session caches no more.
     fn is_refusal(&mut self, reply: Reply) -> bool {
         let Some(error) = reply.error() else {
             return false;
         };
-        if error.starts_with("ERR") || error.starts_with("NOPERM") && error.contains("to run") {
+        if refuses_command(error) {
             self.cache = None;
             warn_uncached(&self.node.address, error);
         }
         true
     }
+}
+
+/// Whether it is the command that Redis objects to, and not the key or the moment.
+pub(super) fn refuses_command(error: &str) -> bool {
+    error.starts_with("ERR") || error.starts_with("NOPERM") && error.contains("to run")
 }
 
 /// Enough of a check that a value can leave no stray comma in the array.

@@ -3,26 +3,31 @@
 //! An entry may be promised to a request at any time. It may be used only if it is still
 //! [`Entry::kept`] when a fence that was sent after the request arrived comes back.
 
-use std::cell::{Cell, OnceCell};
+mod entry;
+mod lookout;
+
 use std::hash::BuildHasher;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use hashbrown::HashTable;
 use smallvec::SmallVec;
 
+use entry::State;
+pub use entry::{Entry, Room};
+use lookout::Lookout;
+pub use lookout::{Duty, WATCH_LIFE, Watch};
+
 use super::records::Records;
 use crate::format::View;
-use crate::metrics::METRICS;
 
-/// Redis does not announce `SWAPDB`, an expired field or a changed ACL. They show after this long.
+/// Redis does not announce `SWAPDB`, an expired field or a changed ACL. They show after this long,
+/// when an entry is renewed or refilled.
 pub const MAX_AGE: Duration = Duration::from_secs(1);
-/// While there is room, an old entry stays this long as proof that its SKU is worth refilling.
-const LINGER: Duration = Duration::from_secs(10);
+/// While there is room, an old entry stays this long in case its SKU is asked for again.
+const LINGER: Duration = Duration::from_secs(30);
 /// A SKU that could not be kept, for its TTL or its size, is read directly for this long.
 const UNFIT_PENALTY: Duration = Duration::from_secs(10);
 /// A fill that fetched more records than it served delays the next by this much for each.
@@ -30,17 +35,11 @@ const WASTE_PENALTY: Duration = Duration::from_millis(10);
 const MAX_PENALTIES: usize = 1 << 16;
 const DOOR_SIZE: usize = 1 << 15;
 
-/// The bytes that all the caches of the process may hold.
-#[derive(Debug)]
-pub struct Room {
-    size: usize,
-    used: AtomicUsize,
-}
-
 pub struct Cache {
     slots: HashTable<Slot>,
     hasher: foldhash::fast::RandomState,
     room: Arc<Room>,
+    pub lookout: Lookout,
     /// A lossy note of the SKUs that were read, and found, in this generation or the last.
     door: Box<[u16]>,
     generation: u16,
@@ -52,31 +51,22 @@ pub struct Cache {
 /// Leaving the table, for any reason, ends the entry: invalidations could no longer find it.
 struct Slot {
     hash: u64,
+    /// When its fill or its latest renewal was sent.
     asked_at: Instant,
     entry: Rc<Entry>,
-}
-
-pub struct Entry {
-    sku: SmallVec<[u8; 24]>,
-    view: View,
-    state: Cell<State>,
-    /// How many records it has been promised for.
-    served: Cell<u32>,
-    filling: OnceCell<(Records, Arc<Room>)>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Filling,
-    Kept,
-    Ended,
 }
 
 pub enum Plan {
     /// Wait for a fence. A fill that is still on the wire lands before it.
     Promise(Rc<Entry>),
+    /// Check what Redis does not announce, [discard](Cache::discard) the entry if that fails, and
+    /// otherwise treat it as a promise.
+    Renew {
+        entry: Rc<Entry>,
+        is_first: bool,
+    },
     /// Read the whole hash with tracking on, then call [`Cache::fill`] and [`Cache::settle`].
-    Fill(Rc<Entry>),
+    Fill(Rc<Entry>, Option<Duty>),
     Direct,
 }
 
@@ -86,6 +76,7 @@ impl Cache {
             slots: HashTable::new(),
             hasher: Default::default(),
             room,
+            lookout: Lookout::new(now),
             door: vec![0; DOOR_SIZE].into(),
             generation: 0,
             generation_began: now,
@@ -113,38 +104,38 @@ impl Cache {
     /// How to read a SKU at `locations` locations, or at all of them if that is zero.
     pub fn plan(&mut self, sku: &[u8], view: View, locations: usize, now: Instant) -> Plan {
         let hash = self.hash(sku, view);
-        let is_proven = match self
+        let (is_old, is_proven) = match self
             .slots
             .find_entry(hash, |slot| slot.holds(hash, sku, view))
         {
             Ok(found) if now < found.get().asked_at + MAX_AGE => {
-                let entry = &found.get().entry;
-                let served = if locations == 0 {
-                    u32::MAX
-                } else {
-                    locations as u32
-                };
-                entry.served.set(entry.served.get().saturating_add(served));
-                return Plan::Promise(entry.clone());
+                found.get().entry.serve(locations);
+                return Plan::Promise(found.get().entry.clone());
             }
-            Ok(found) => {
+            Ok(mut found) => {
+                let Slot {
+                    asked_at, entry, ..
+                } = found.get_mut();
+                if entry.kept()
+                    && let Some(at) = self.lookout.vouch(entry.filled_under, now)
+                {
+                    *asked_at = at;
+                    entry.serve(locations);
+                    let (entry, is_first) = (entry.clone(), !entry.was_renewed.replace(true));
+                    return Plan::Renew { entry, is_first };
+                }
                 let (slot, _) = found.remove();
-                self.retire(slot)
+                (true, self.retire(slot))
             }
-            Err(_) => false,
+            Err(_) => (false, false),
         };
         let is_wanted = is_proven
             || self.was_noted(hash) && self.penalties.get(&hash).is_none_or(|&until| now >= until);
-        if !is_wanted || self.room.free() < self.room.largest_entry() {
+        if !is_wanted || !self.room.fits_any_entry() {
             return Plan::Direct;
         }
-        let entry = Rc::new(Entry {
-            sku: SmallVec::from_slice(sku),
-            view,
-            state: Cell::new(State::Filling),
-            served: Cell::new(0),
-            filling: OnceCell::new(),
-        });
+        let duty = is_old.then(|| self.lookout.duty(now)).flatten();
+        let entry = Rc::new(Entry::new(sku, view, self.lookout.watch()));
         self.slots.insert_unique(
             hash,
             Slot {
@@ -154,7 +145,7 @@ impl Cache {
             },
             |slot| slot.hash,
         );
-        Plan::Fill(entry)
+        Plan::Fill(entry, duty)
     }
 
     /// A direct read found this SKU, so it is filled if it is asked for again soon.
@@ -163,11 +154,7 @@ impl Cache {
     }
 
     pub fn fill(&self, entry: &Entry, records: Records) {
-        let weight = entry.weight(&records);
-        if entry.state.get() == State::Filling && self.room.take(weight) {
-            METRICS.cache_bytes.add(weight as i64);
-            entry.filling.get_or_init(|| (records, self.room.clone()));
-        }
+        entry.fill(records, &self.room);
     }
 
     /// Ends a fill. Only a key that never expires is kept, since Redis announces expiry late or never.
@@ -175,7 +162,7 @@ impl Cache {
         if entry.state.get() != State::Filling {
             return;
         }
-        if is_lasting && entry.filling.get().is_some() {
+        if is_lasting && entry.records().is_some() {
             return entry.state.set(State::Kept);
         }
         let hash = self.hash(&entry.sku, entry.view);
@@ -193,14 +180,21 @@ impl Cache {
         }
     }
 
+    /// Ends this very entry, and not one that has taken its place.
+    pub fn discard(&mut self, entry: &Entry) {
+        if entry.kept() {
+            self.invalidate(&entry.sku, entry.view);
+        }
+    }
+
     pub fn clear(&mut self) {
         self.slots.clear();
     }
 
-    /// Frees what is too old to use. Entries live so briefly that no other eviction is needed:
-    /// the SKUs that are asked for most win the freed room.
+    /// Frees what nobody has asked for lately. No other eviction is needed: the SKUs that are asked
+    /// for most are renewed first, and win the freed room.
     pub fn sweep(&mut self, now: Instant) {
-        let is_crowded = self.room.free() < self.room.size / 4;
+        let is_crowded = self.room.is_crowded();
         if now >= self.generation_began + MAX_AGE {
             self.generation = self.generation.wrapping_add(1);
             self.generation_began = now;
@@ -278,58 +272,6 @@ impl Drop for Slot {
     }
 }
 
-impl Entry {
-    /// Whether nothing that Redis has said so far outdates it.
-    pub fn kept(&self) -> bool {
-        self.state.get() == State::Kept
-    }
-
-    /// They never change, so an entry that has passed a request's fence stays good for that request.
-    pub fn records(&self) -> Option<&Records> {
-        self.filling.get().map(|(records, _)| records)
-    }
-
-    fn weight(&self, records: &Records) -> usize {
-        records.weight() + self.sku.len() + size_of::<Self>() + 2 * size_of::<Slot>()
-    }
-}
-
-impl Drop for Entry {
-    fn drop(&mut self) {
-        if let Some((records, room)) = self.filling.get() {
-            let weight = self.weight(records);
-            room.used.fetch_sub(weight, Relaxed);
-            METRICS.cache_bytes.sub(weight as i64);
-        }
-    }
-}
-
-impl Room {
-    pub fn new(size: usize) -> Self {
-        Self {
-            size,
-            used: AtomicUsize::new(0),
-        }
-    }
-
-    pub fn used(&self) -> usize {
-        self.used.load(Relaxed)
-    }
-
-    fn free(&self) -> usize {
-        self.size - self.used()
-    }
-
-    fn largest_entry(&self) -> usize {
-        self.size / 16
-    }
-
-    fn take(&self, bytes: usize) -> bool {
-        let fits = |used: usize| Some(used + bytes).filter(|&used| used <= self.size);
-        bytes <= self.largest_entry() && self.used.fetch_update(Relaxed, Relaxed, fits).is_ok()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -349,11 +291,12 @@ mod tests {
     ) -> &'static str {
         match cache.plan(sku.as_bytes(), View::Full, named, now) {
             Plan::Promise(_) => "hit",
+            Plan::Renew { .. } => "renew",
             Plan::Direct => {
                 cache.note(sku.as_bytes(), View::Full);
                 "direct"
             }
-            Plan::Fill(entry) => {
+            Plan::Fill(entry, _) => {
                 let pairs = std::iter::repeat_n((&b"L"[..], &b"{}"[..]), stored);
                 cache.fill(&entry, Records::new(pairs).unwrap());
                 cache.settle(&entry, true, now);
@@ -368,6 +311,25 @@ mod tests {
         let reads = [0, 1, 2, 1000, 1001]
             .map(|ms| read(&mut cache, "A", 8, 0, now + Duration::from_millis(ms)));
         assert_eq!(reads, ["direct", "fill", "hit", "hit", "fill"]);
+    }
+
+    #[test]
+    fn one_refill_each_second_lets_the_other_skus_be_renewed() {
+        let (mut cache, now) = cache(1 << 20);
+        let mut read_all = |ms| {
+            ["A", "B", "C"].map(|sku| read(&mut cache, sku, 8, 0, now + Duration::from_millis(ms)))
+        };
+        for (ms, expected) in [
+            (0, ["direct"; 3]),
+            (1, ["fill"; 3]),
+            (1001, ["fill"; 3]),
+            (2001, ["fill", "renew", "renew"]),
+            (3000, ["hit"; 3]),
+            (3001, ["fill", "renew", "renew"]),
+            (61_001, ["fill"; 3]),
+        ] {
+            assert_eq!(read_all(ms), expected, "at {ms} ms");
+        }
     }
 
     #[test]

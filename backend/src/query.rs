@@ -2,7 +2,9 @@
 
 use std::hash::BuildHasher;
 use std::ops::Range;
+use std::sync::LazyLock;
 
+use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 use percent_encoding::percent_decode;
@@ -19,6 +21,8 @@ pub struct Query {
     text: Vec<u8>,
     skus: Vec<Range<u32>>,
     locations: Vec<Range<u32>>,
+    /// One for each location.
+    tags: Vec<u32>,
     view: Option<View>,
 }
 
@@ -98,6 +102,7 @@ impl Query {
         }
         drop_repeats(&query.text, &mut query.skus);
         drop_repeats(&query.text, &mut query.locations);
+        query.tags = query.locations().map(tag).collect();
         Ok(query)
     }
 
@@ -115,6 +120,10 @@ impl Query {
         self.locations.iter().map(|range| slice(&self.text, range))
     }
 
+    pub fn tagged_locations(&self) -> impl Iterator<Item = (u32, &[u8])> {
+        self.tags.iter().copied().zip(self.locations())
+    }
+
     pub fn is_filtered(&self) -> bool {
         !self.locations.is_empty()
     }
@@ -127,6 +136,7 @@ impl Query {
     pub fn weight(&self) -> usize {
         self.text.capacity()
             + (self.skus.capacity() + self.locations.capacity()) * size_of::<Range<u32>>()
+            + size_of_val(&*self.tags)
     }
 
     fn set_view(&mut self, name: &[u8]) -> Result<(), Invalid> {
@@ -212,7 +222,7 @@ fn drop_repeats(text: &[u8], list: &mut Vec<Range<u32>>) {
     if list.len() < 2 {
         return;
     }
-    let hasher = foldhash::fast::RandomState::default();
+    let hasher = RandomState::default();
     let mut seen = HashTable::<&[u8]>::with_capacity(list.len());
     list.retain(|range| {
         let name = slice(text, range);
@@ -228,6 +238,12 @@ fn drop_repeats(text: &[u8], list: &mut Vec<Range<u32>>) {
             Entry::Occupied(_) => false,
         }
     });
+}
+
+/// Stands in for a location in a search, where comparing names would be most of the work.
+pub fn tag(location: &[u8]) -> u32 {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+    HASHER.hash_one(location) as u32
 }
 
 #[inline]

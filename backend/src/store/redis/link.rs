@@ -23,6 +23,8 @@ pub const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const SHORTEST_BACKOFF: Duration = Duration::from_millis(50);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
 const READ_BYTES: usize = 128 << 10;
+/// A flush is put off while requests keep coming, but only this many times.
+const MOST_LOOKS: usize = 4;
 
 /// Dropping it closes the connection.
 pub struct Link {
@@ -221,8 +223,14 @@ impl State {
         let mut bytes = Vec::new();
         loop {
             self.wanted.notified().await;
-            // One look at the sockets, without waiting, lets requests that have just come share this.
-            tokio::task::yield_now().await;
+            // A look at the sockets, without waiting, lets requests that have just come share this.
+            for _ in 0..MOST_LOOKS {
+                let backlog = self.session()?.backlog();
+                tokio::task::yield_now().await;
+                if self.session()?.backlog() <= backlog {
+                    break;
+                }
+            }
             let commands = self.session()?.flush(&mut bytes, Instant::now());
             self.metrics.commands.inc_by(commands as u64);
             writer.write_all(&bytes).await?;

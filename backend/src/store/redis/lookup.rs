@@ -6,6 +6,8 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 use super::cache::Entry;
 use super::records::Records;
 use crate::budget::{self, Held};
@@ -189,28 +191,28 @@ impl Lookup {
         let landing = &mut *self.landing.borrow_mut();
         let mut bytes = take(&mut landing.records);
         landing.held.set(0);
-        let limit = budget::batch_bytes();
+        let all = landing.hits.iter().filter_map(|entry| entry.records());
+        if self.query.is_filtered() {
+            all.clone().take(64).for_each(Records::prefetch);
+        }
+        // Finding them all first sizes the answer exactly, and lets the copies overlap their waits.
+        let (mut parts, limit) = (SmallVec::<[&[u8]; 64]>::new(), budget::batch_bytes());
         let (mut size, mut hits) = (bytes.len(), 0);
-        while let Some(entry) = landing.hits.get(hits)
-            && size < limit
-        {
-            size += entry
-                .records()
-                .map_or(0, |records| records.size_for(&self.query));
+        for records in all {
+            if size >= limit {
+                break;
+            }
+            records.select(&self.query, |part| {
+                size += part.len();
+                parts.push(part);
+            });
             hits += 1;
         }
-        if self.query.is_filtered() {
-            landing.hits[..hits]
-                .iter()
-                .filter_map(|entry| entry.records())
-                .for_each(Records::prefetch);
-        }
         bytes.reserve_exact(size + 2 - bytes.len());
-        for entry in landing.hits.drain(..hits) {
-            if let Some(records) = entry.records() {
-                records.select(&self.query, &mut bytes);
-            }
-        }
+        parts
+            .into_iter()
+            .for_each(|part| bytes.extend_from_slice(part));
+        landing.hits.drain(..hits);
         (bytes, take(&mut landing.answered) + hits)
     }
 }

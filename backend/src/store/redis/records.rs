@@ -3,19 +3,20 @@
 use std::hint::black_box;
 use std::ops::Range;
 
-use crate::query::{Query, slice};
+use crate::query::{Query, slice, tag};
 
 #[derive(Debug)]
 pub struct Records {
     /// Every record behind a comma, and then the locations.
     bytes: Box<[u8]>,
     records_end: u32,
-    /// Sorted by location.
+    /// Sorted by tag.
     fields: Box<[Field]>,
 }
 
 #[derive(Debug)]
 struct Field {
+    tag: u32,
     location: Range<u32>,
     /// With its comma.
     record: Range<u32>,
@@ -38,15 +39,16 @@ impl Records {
             let start = bytes.len() as u32;
             bytes.push(b',');
             bytes.extend_from_slice(record);
-            let location = location_start..location_start + location.len() as u32;
-            location_start = location.end;
+            let location_end = location_start + location.len() as u32;
             fields.push(Field {
-                location,
+                tag: tag(location),
+                location: location_start..location_end,
                 record: start..bytes.len() as u32,
             });
+            location_start = location_end;
         }
         pairs.for_each(|(location, _)| bytes.extend_from_slice(location));
-        fields.sort_unstable_by_key(|field| slice(&bytes, &field.location));
+        fields.sort_unstable_by_key(|field| field.tag);
         Some(Self {
             bytes: bytes.into(),
             records_end: records_end as u32,
@@ -75,55 +77,56 @@ impl Records {
         self.bytes.len() + size_of_val(&*self.fields)
     }
 
-    /// Appends the records that the query wants, each behind a comma.
-    pub fn select(&self, query: &Query, out: &mut Vec<u8>) {
+    /// Gives `take` the records that the query wants, each behind a comma.
+    #[inline]
+    pub fn select<'a>(&'a self, query: &Query, mut take: impl FnMut(&'a [u8])) {
         if !query.is_filtered() {
-            return out.extend_from_slice(&self.bytes[..self.records_end as usize]);
+            return take(&self.bytes[..self.records_end as usize]);
         }
-        for location in query.locations() {
-            let found = self
-                .fields
-                .binary_search_by_key(&location, |field| slice(&self.bytes, &field.location));
-            if let Ok(index) = found {
-                out.extend_from_slice(slice(&self.bytes, &self.fields[index].record));
+        for (tag, location) in query.tagged_locations() {
+            let first = self.fields.partition_point(|field| field.tag < tag);
+            let mut alike = self.fields[first..]
+                .iter()
+                .take_while(|field| field.tag == tag);
+            if let Some(field) = alike.find(|field| slice(&self.bytes, &field.location) == location)
+            {
+                take(slice(&self.bytes, &field.record));
             }
         }
     }
 
-    /// Loads a small SKU into the CPU's cache. A filter's reads each wait for the last, whereas
-    /// these overlap, and those of the next SKU with them.
+    /// Loads what a filter searches in a small SKU into the CPU's cache. A search's reads each wait
+    /// for the last, whereas these overlap, and those of the next SKU with them.
     #[inline]
     pub fn prefetch(&self) {
-        let fields = [
-            self.fields.first(),
-            self.fields.get(self.count() / 2),
-            self.fields.last(),
-        ];
-        black_box((
-            fields.map(|field| field.map(|field| field.record.start)),
-            self.bytes.last().copied(),
-        ));
-        black_box(
-            self.bytes
-                .chunks(64)
-                .take(32)
-                .fold(0, |sum, line| sum ^ line[0]),
-        );
-    }
-
-    /// About how many bytes [`Self::select`] appends: exactly, when there is no filter.
-    pub fn size_for(&self, query: &Query) -> usize {
-        let all = self.records_end as usize;
-        match query.locations().len() {
-            0 => all,
-            named => all.min((all / self.count().max(1) + 8) * named),
-        }
+        let tags = self.fields.iter().step_by(3).take(6).map(|field| field.tag);
+        black_box(tags.fold(0, u32::max));
+        black_box(self.fields.last().map(|field| field.record.end));
+        black_box(self.bytes.get(self.records_end as usize).copied());
+        black_box(self.bytes.last().copied());
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn locations_with_the_same_tag_are_told_apart() {
+        let mut seen = std::collections::HashMap::new();
+        let mut names = (0..).map(|number: u64| number.to_string());
+        let twins = names
+            .find_map(|name| Some([seen.insert(tag(name.as_bytes()), name.clone())?, name]))
+            .unwrap();
+        let records =
+            Records::new(twins.iter().map(|name| (name.as_bytes(), name.as_bytes()))).unwrap();
+        for name in twins {
+            let query = Query::parse(None, &[format!("sku=A&location={name}").as_bytes()]).unwrap();
+            let mut found = Vec::new();
+            records.select(&query, |record| found.push(record));
+            assert_eq!(found, [format!(",{name}").as_bytes()]);
+        }
+    }
 
     #[test]
     fn a_filter_keeps_its_own_order_and_skips_what_is_missing() {
@@ -135,7 +138,9 @@ mod tests {
             ("sku=A&locations=m,x,z", ",{3},{1}"),
         ] {
             let mut out = Vec::new();
-            records.select(&Query::parse(None, &[form.as_bytes()]).unwrap(), &mut out);
+            records.select(&Query::parse(None, &[form.as_bytes()]).unwrap(), |part| {
+                out.extend_from_slice(part)
+            });
             assert_eq!(out, expected.as_bytes());
         }
     }

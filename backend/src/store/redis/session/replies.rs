@@ -149,7 +149,9 @@ impl Session {
             && reply.pairs().all(|(_, value)| is_record(value));
         match Records::new(reply.pairs()).filter(|records| is_plain && records.count() > 0) {
             Some(records) => {
-                lookup.land(sku, |out| records.select(&lookup.query, out));
+                lookup.land(sku, |out| {
+                    records.select(&lookup.query, |part| out.extend_from_slice(part))
+                });
                 if let Some(cache) = &self.cache {
                     cache.fill(entry, records);
                 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::runtime::Handle;
@@ -154,6 +155,7 @@ impl Bound {
                 Ok(accepted) => {
                     serve(accepted);
                     in_batch += 1;
+                    let _ = socket.try_io(Interest::READABLE, || self.expect_more());
                     if in_batch % BATCH == 0 {
                         tokio::task::yield_now().await;
                     }
@@ -173,6 +175,15 @@ impl Bound {
                     tokio::time::sleep(BACKOFF).await;
                 }
             }
+        }
+    }
+
+    /// An accept that finds nobody builds a socket first, and costs several times as much as this.
+    fn expect_more(&self) -> io::Result<()> {
+        let mut listener = [PollFd::new(&self.socket, PollFlags::IN)];
+        match rustix::event::poll(&mut listener, Some(&Timespec::default()))? {
+            0 => Err(ErrorKind::WouldBlock.into()),
+            _ => Ok(()),
         }
     }
 

@@ -1,9 +1,11 @@
 //! A connection's life: open both hops, relay, close, and record how it went.
 
 use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 
-use service::{Client, Phase, Verified, change, phase};
+use service::{Client, Phase, Stream, Verified, change, phase};
+use tokio::time::Sleep;
 
 use crate::group::Connected;
 use crate::opening::Opening;
@@ -18,7 +20,8 @@ pub(crate) struct Open {
     pub(crate) relay: Relay,
 }
 
-/// This future is most of what an idle connection costs, so its rare steps are boxed.
+/// Every idle connection holds this future, so its rare steps are boxed. Its task just fills an
+/// allocation of 768 bytes.
 #[expect(
     clippy::manual_async_fn,
     reason = "an async fn would keep a second copy of the client"
@@ -35,15 +38,12 @@ pub(crate) fn serve(worker: Rc<Worker>, mut client: Client) -> impl Future<Outpu
             Err(outcome) => return record.finish(&client, None, &outcome),
         };
         let outcome = loop {
-            let relay = poll_fn(|cx| {
-                let ends = [&mut client.stream, &mut open.target.link.stream];
-                open.relay.poll(cx, ends, &record.listener.metrics.bytes)
-            });
-            tokio::select! {
-                biased;
-                () = change::after(seen) => seen = change::count(),
-                outcome = relay => break outcome,
+            let timer = pin!(open.relay.timer());
+            let relay = open.relay(&mut client.stream, timer);
+            if let Some(outcome) = change::unless_after(seen, relay).await {
+                break outcome;
             }
+            seen = change::count();
             if let Some(outcome) = Box::pin(open.review(&worker, &client, &record)).await {
                 break outcome;
             }
@@ -56,6 +56,17 @@ pub(crate) fn serve(worker: Rc<Worker>, mut client: Client) -> impl Future<Outpu
 }
 
 impl Open {
+    fn relay(
+        &mut self,
+        client: &mut Stream,
+        mut timer: Pin<&mut Sleep>,
+    ) -> impl Future<Output = Outcome> {
+        poll_fn(move |cx| {
+            let ends = [&mut *client, &mut self.target.link.stream];
+            self.relay.poll(cx, ends, timer.as_mut())
+        })
+    }
+
     /// Whether the process, the target and both peers' certificates still allow this connection.
     async fn review(
         &mut self,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use prometheus::IntCounter;
 use service::hops::{Direction, Hop, Tally, Transport};
 use service::{Endpoint, ServerTls};
 
@@ -27,6 +28,8 @@ pub(crate) struct Route {
     pub(crate) idle_timeout: Duration,
     pub(crate) group: Arc<Group>,
     pub(crate) tally: Arc<Tally>,
+    /// The listener's counts of bytes from the client, and from the target.
+    pub(crate) bytes: [IntCounter; 2],
 }
 
 impl Listener {
@@ -37,6 +40,7 @@ impl Listener {
         has_access_log: bool,
         previous: Option<&Self>,
     ) -> Self {
+        let metrics = ListenerMetrics::new(&config.endpoint.name);
         let route = |RouteConfig {
                          server_names,
                          handling,
@@ -60,6 +64,7 @@ impl Listener {
                 idle_timeout,
                 group: group.clone(),
                 tally,
+                bytes: metrics.bytes.clone(),
             })
         };
         let ListenerConfig {
@@ -69,10 +74,7 @@ impl Listener {
             routes,
             names,
         } = config;
-        let (metrics, routes) = (
-            ListenerMetrics::new(&endpoint.name),
-            routes.into_iter().map(route).collect(),
-        );
+        let routes = routes.into_iter().map(route).collect();
         Self {
             endpoint,
             believed,

@@ -87,7 +87,7 @@ impl<'a> Opening<'a> {
         Ok(Open {
             target,
             client,
-            relay: Relay::new(route.idle_timeout),
+            relay: Relay::new(route),
         })
     }
 

@@ -1,6 +1,7 @@
 //! How a connection ended, and the one place where that is counted and logged.
 
 use std::io;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,14 +41,14 @@ pub(crate) struct Record {
     pub(crate) server_name: Option<Box<str>>,
     pub(crate) route: Option<Arc<Route>>,
     /// In the client's handshake, in reaching a target, and from accept until both were done.
-    pub(crate) handshake: Option<Millis>,
-    pub(crate) connect: Option<Millis>,
-    pub(crate) opening: Option<Millis>,
+    pub(crate) handshake: Option<Elapsed>,
+    pub(crate) connect: Option<Elapsed>,
+    pub(crate) opening: Option<Elapsed>,
 }
 
-/// A time as the log gives it, in a quarter of a `Duration`'s room.
+/// A time of up to an hour, to the microsecond. An optional one takes a quarter of a `Duration`'s room.
 #[derive(Clone, Copy)]
-pub(crate) struct Millis(f32);
+pub(crate) struct Elapsed(NonZeroU32);
 
 impl Record {
     pub(crate) fn new(listener: Arc<Listener>) -> Self {
@@ -108,9 +109,9 @@ impl Record {
             attempts = target.map(|target| target.attempts),
             bytes_from_client = from_client,
             bytes_from_target = from_target,
-            handshake_ms = self.handshake.map(Millis::rounded),
-            connect_ms = self.connect.map(Millis::rounded),
-            opening_ms = self.opening.map(Millis::rounded),
+            handshake_ms = self.handshake.map(Elapsed::millis),
+            connect_ms = self.connect.map(Elapsed::millis),
+            opening_ms = self.opening.map(Elapsed::millis),
             duration_ms = client.accepted.elapsed().as_micros() as f64 / 1e3,
             outcome = outcome.name(),
             error = outcome.error(),
@@ -185,20 +186,21 @@ impl Side {
     }
 }
 
-impl From<Duration> for Millis {
+impl From<Duration> for Elapsed {
     fn from(time: Duration) -> Self {
-        Self(time.as_secs_f32() * 1e3)
+        let micros = u32::try_from(time.as_micros()).unwrap_or(u32::MAX);
+        Self(NonZeroU32::new(micros).unwrap_or(NonZeroU32::MIN))
     }
 }
 
-impl Millis {
-    fn rounded(self) -> f64 {
-        (f64::from(self.0) * 1e3).round() / 1e3
+impl Elapsed {
+    fn millis(self) -> f64 {
+        f64::from(self.0.get()) / 1e3
     }
 }
 
-impl From<Millis> for Duration {
-    fn from(time: Millis) -> Self {
-        Self::from_secs_f32(time.0 / 1e3)
+impl From<Elapsed> for Duration {
+    fn from(time: Elapsed) -> Self {
+        Self::from_micros(time.0.get().into())
     }
 }

@@ -3,13 +3,15 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use prometheus::IntCounter;
 use service::{End, Received, Stream};
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
+use crate::listener::Route;
 use crate::record::{Outcome, Side};
 
 /// Before a reset, how long a peer may make no progress with what is still on its way to it.
@@ -21,11 +23,10 @@ const TURN_BYTES: u64 = 512 << 10;
 pub(crate) struct Relay {
     /// From the client, and from the target.
     flows: [Flow; 2],
-    idle_timeout: Duration,
-    timer: Pin<Box<Sleep>>,
+    route: Arc<Route>,
     last_activity: Instant,
     /// What was on its way to the peers when the idle timer last fired.
-    undelivered: usize,
+    undelivered: u32,
     /// The other side's end is often just its answer to this one's.
     first_to_end: Side,
 }
@@ -50,15 +51,19 @@ enum State {
 }
 
 impl Relay {
-    pub(crate) fn new(idle_timeout: Duration) -> Self {
+    pub(crate) fn new(route: Arc<Route>) -> Self {
         Self {
             flows: Default::default(),
-            idle_timeout,
-            timer: Box::pin(sleep(idle_timeout)),
+            route,
             last_activity: Instant::now(),
             undelivered: 0,
             first_to_end: Side::Client,
         }
+    }
+
+    /// The timer to pass to each [`Self::poll`].
+    pub(crate) fn timer(&self) -> Sleep {
+        sleep_until(self.idle_at())
     }
 
     /// From the client, and from the target.
@@ -66,15 +71,14 @@ impl Relay {
         self.flows.each_ref().map(|flow| flow.bytes)
     }
 
-    /// `counters` take the bytes from the client, and from the target.
     pub(crate) fn poll(
         &mut self,
         cx: &mut Context,
         [client, target]: [&mut Stream; 2],
-        counters: &[IntCounter; 2],
+        timer: Pin<&mut Sleep>,
     ) -> Poll<Outcome> {
         let before = self.bytes();
-        let [up, down] = &mut self.flows;
+        let ([up, down], counters) = (&mut self.flows, &self.route.bytes);
         let is_up_broken = up.poll(cx, client, target, &counters[0]) == Poll::Ready(false);
         let is_down_broken = down.poll(cx, target, client, &counters[1]) == Poll::Ready(false);
         if is_up_broken || is_down_broken || (up.is_over() && down.is_over()) {
@@ -85,30 +89,37 @@ impl Relay {
         if self.bytes() != before {
             self.last_activity = Instant::now();
         }
-        self.poll_idle(cx, [client, target])
+        self.poll_idle(cx, [client, target], timer)
             .map(|()| Outcome::IdleTimeout)
     }
 
     /// The timer is set again only when it fires, so traffic never touches it.
-    fn poll_idle(&mut self, cx: &mut Context, ends: [&Stream; 2]) -> Poll<()> {
+    fn poll_idle(
+        &mut self,
+        cx: &mut Context,
+        ends: [&Stream; 2],
+        mut timer: Pin<&mut Sleep>,
+    ) -> Poll<()> {
         loop {
-            ready!(self.timer.as_mut().poll(cx));
+            ready!(timer.as_mut().poll(cx));
             let (now, undelivered) = (
                 Instant::now(),
-                ends.iter().map(|end| end.undelivered()).sum(),
+                ends.iter().map(|end| end.undelivered()).sum::<usize>() as u32,
             );
             // A slow reader can spend longer than the timeout on what the kernel holds for it.
             let is_draining = std::mem::replace(&mut self.undelivered, undelivered) != undelivered;
-            if self.last_activity + self.idle_timeout <= now {
+            if self.idle_at() <= now {
                 if !is_draining {
                     return Poll::Ready(());
                 }
                 self.last_activity = now;
             }
-            self.timer
-                .as_mut()
-                .reset(self.last_activity + self.idle_timeout);
+            timer.as_mut().reset(self.idle_at());
         }
+    }
+
+    fn idle_at(&self) -> Instant {
+        self.last_activity + self.route.idle_timeout
     }
 
     fn outcome(&mut self) -> Outcome {

@@ -1,11 +1,13 @@
 //! Wakes every open connection when something may concern it: a reload, a drain, a removed target.
 
-use std::future::poll_fn;
-use std::pin::pin;
+use std::future::pending;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::Poll;
+use std::task::{Context, Poll};
 
+use pin_project_lite::pin_project;
 use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 
 static COUNT: AtomicU64 = AtomicU64::new(0);
 static WAITERS: Notify = Notify::const_new();
@@ -23,20 +25,44 @@ pub fn count() -> u64 {
 
 /// Waits for a change after the first `seen`. The future must stay in the task that first polls it.
 pub async fn after(seen: u64) {
-    let mut notified = pin!(WAITERS.notified());
-    let mut is_registered = false;
-    poll_fn(|cx| {
+    unless_after(seen, pending::<()>()).await;
+}
+
+/// Runs `work`, unless there is a change [`after`] the first `seen`.
+pub fn unless_after<F: Future>(seen: u64, work: F) -> UnlessAfter<F> {
+    UnlessAfter {
+        notified: WAITERS.notified(),
+        seen,
+        is_registered: false,
+        work,
+    }
+}
+
+pin_project! {
+    /// Every open connection holds one, and an `async fn` would be twice as large.
+    pub struct UnlessAfter<F> {
+        #[pin]
+        notified: Notified<'static>,
+        seen: u64,
+        is_registered: bool,
+        #[pin]
+        work: F,
+    }
+}
+
+impl<F: Future> Future for UnlessAfter<F> {
+    type Output = Option<F::Output>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Self::Output> {
+        let this = self.project();
         // A busy connection polls this at each wake-up, and must not take the waiters' lock then.
-        if !std::mem::replace(&mut is_registered, true) && notified.as_mut().poll(cx).is_ready() {
-            return Poll::Ready(());
+        let is_notified =
+            !std::mem::replace(this.is_registered, true) && this.notified.poll(cx).is_ready();
+        if is_notified || count() != *this.seen {
+            return Poll::Ready(None);
         }
-        if count() == seen {
-            Poll::Pending
-        } else {
-            Poll::Ready(())
-        }
-    })
-    .await;
+        this.work.poll(cx).map(Some)
+    }
 }
 
 /// Runs `check` now and after each change, until it finds something.

@@ -22,6 +22,7 @@ thread_local! {
 struct Pace {
     interval: Duration,
     is_gathering: bool,
+    started: Instant,
     woke: Instant,
     window: Window,
 }
@@ -36,8 +37,9 @@ struct Window {
 /// Follows one connection's exchanges.
 #[derive(Default)]
 pub(crate) struct Turns {
-    /// When the peer last began to speak.
-    began: Option<Instant>,
+    /// When the peer last began to speak, in wrapping microseconds since the worker started. As
+    /// bytes, it packs with a stream's flags.
+    began: [u8; 4],
     is_answered: bool,
 }
 
@@ -74,6 +76,7 @@ impl Pace {
         Self {
             interval,
             is_gathering: false,
+            started: now,
             woke: now,
             window: Window::new(now),
         }
@@ -98,9 +101,10 @@ impl Pace {
         let window = &mut self.window;
         window.records = window.records.saturating_add((bytes / RECORD_BYTES) as u32);
         if std::mem::take(&mut turns.is_answered) {
-            let previous = turns.began.replace(self.woke);
-            let is_hurried =
-                previous.is_some_and(|began| self.woke - began < self.interval * HURRIED);
+            let now = (self.woke - self.started).as_micros() as u32;
+            let began = std::mem::replace(&mut turns.began, now.to_ne_bytes());
+            let cycle = now.wrapping_sub(u32::from_ne_bytes(began));
+            let is_hurried = Duration::from_micros(cycle.into()) < self.interval * HURRIED;
             window.turns = window.turns.saturating_add(1);
             window.hurried_turns = window.hurried_turns.saturating_add(is_hurried.into());
         }

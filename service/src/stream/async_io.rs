@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::buffers::{LARGEST_READ, with_input};
 use super::session::{LARGEST_RECORD, Send};
-use super::{End, Received, SMALL_READ, Stream, append, consume};
+use super::{End, Received, SMALL_READ, Stream};
 
 /// The most that one write accepts, and so the most that is kept for a peer that has stalled.
 const LARGEST_WRITE: usize = 128 << 10;
@@ -23,7 +23,7 @@ impl AsyncRead for Stream {
         if !this.held.is_empty() {
             let count = this.held.len().min(into.remaining());
             into.put_slice(&this.held[..count]);
-            consume(&mut this.held, count);
+            this.held.consume(count);
             return Poll::Ready(Ok(()));
         }
         loop {
@@ -34,7 +34,7 @@ impl AsyncRead for Stream {
                 into.put_slice(now);
                 surplus.extend_from_slice(later);
             }));
-            append(&mut this.held, &surplus);
+            this.held.append(&surplus);
             match received {
                 Received::Bytes(0) => {}
                 Received::Bytes(_) => return Poll::Ready(Ok(())),
@@ -44,7 +44,7 @@ impl AsyncRead for Stream {
                     } else {
                         Err(end.to_error())
                     };
-                    this.end = Some(end);
+                    this.end = Some(end.into());
                     return Poll::Ready(result);
                 }
             }

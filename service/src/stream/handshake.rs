@@ -10,7 +10,7 @@ use rustls::pki_types::ServerName;
 use rustls::server::UnbufferedServerConnection;
 use rustls::{ClientConfig, ServerConfig};
 
-use super::{Session, Stream, append};
+use super::{Session, Stream};
 use crate::gate;
 
 impl Stream {
@@ -39,9 +39,9 @@ impl Stream {
     ) -> io::Result<()> {
         let turn = gate::turn().await;
         self.session = Some(start().map_err(io::Error::other)?);
-        let (mut opening, mut early) = (Vec::from(std::mem::take(&mut self.held)), Vec::new());
+        let (mut opening, mut early) = (std::mem::take(&mut self.held), Vec::new());
         self.decode(&mut opening, |data| early.extend_from_slice(data));
-        append(&mut self.held, &early);
+        self.held.append(&early);
         drop((turn, opening, early));
 
         while self.tls().is_some_and(|tls| tls.is_handshaking()) {

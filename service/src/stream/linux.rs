@@ -10,7 +10,7 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 
 use super::buffers::{LARGEST_READ, with_input};
-use super::{Received, Stream, append};
+use super::{Received, Stream};
 
 /// Every packet takes a page's worth of a pipe, however short it is.
 const PIPE_SIZE: usize = 1 << 20;
@@ -100,7 +100,7 @@ impl Pipe {
                     std::process::abort();
                 }
                 if to.write_failure.is_none() {
-                    append(&mut to.unsent, rest);
+                    to.unsent.append(rest);
                 }
             });
         }

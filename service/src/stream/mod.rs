@@ -6,6 +6,7 @@
 mod async_io;
 mod buffers;
 mod handshake;
+mod kept;
 #[cfg(target_os = "linux")]
 mod linux;
 mod session;
@@ -16,7 +17,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
 use rustix::net::{RecvFlags, SendFlags};
 use rustls::CommonState;
 use socket2::SockRef;
@@ -25,22 +25,29 @@ use tokio::net::TcpStream;
 
 use crate::pace::Turns;
 use buffers::{LARGEST_READ, Output, with_input, with_output};
+use kept::Kept;
 use session::{Send, Session};
 
 /// Enough for any one TLS record.
 const SMALL_READ: usize = 20 << 10;
 
+/// Lets close_notify share a packet with the FIN that follows it.
+#[cfg(target_os = "linux")]
+const WITH_FIN: SendFlags = SendFlags::MORE;
+#[cfg(not(target_os = "linux"))]
+const WITH_FIN: SendFlags = SendFlags::empty();
+
 pub struct Stream {
     socket: TcpStream,
     session: Option<Session>,
     /// TLS bytes from the peer that do not make a whole record or message yet.
-    partial: Box<[u8]>,
+    partial: Kept,
     /// Application bytes that were received before anyone asked for them.
-    held: Bytes,
+    held: Kept,
     /// Wire bytes that the socket has not taken yet.
-    unsent: Bytes,
+    unsent: Kept,
     /// An end that is still to be reported, once `held` is delivered.
-    end: Option<End>,
+    end: Option<Box<End>>,
     /// The kernel reports a reset once, to a write or a read. The other must still learn of it.
     write_failure: Option<ErrorKind>,
     /// Whether the last read was long enough to be worth a splice next time.
@@ -73,9 +80,9 @@ impl Stream {
         Self {
             socket,
             session: None,
-            partial: Box::default(),
-            held: Bytes::new(),
-            unsent: Bytes::new(),
+            partial: Kept::default(),
+            held: Kept::default(),
+            unsent: Kept::default(),
             end: None,
             write_failure: None,
             is_bulky: false,
@@ -111,7 +118,7 @@ impl Stream {
         if self.end.is_none() {
             let mut more = Vec::new();
             ready!(self.poll_read_once(cx, SMALL_READ, |data| more.extend_from_slice(data)));
-            append(&mut self.held, &more);
+            self.held.append(&more);
         }
         Poll::Ready(self.end.as_ref().map_or(Ok(()), |end| Err(end.to_error())))
     }
@@ -122,7 +129,7 @@ impl Stream {
     }
 
     pub(crate) fn discard_held(&mut self, count: usize) {
-        consume(&mut self.held, count);
+        self.held.consume(count);
     }
 
     /// Sends `data`, and keeps what the socket does not take for [`Self::poll_flush`].
@@ -134,7 +141,7 @@ impl Stream {
     pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         while !self.unsent.is_empty() {
             match ready!(Pin::new(&mut self.socket).poll_write(cx, &self.unsent)) {
-                Ok(count) => consume(&mut self.unsent, count),
+                Ok(count) => self.unsent.consume(count),
                 Err(error) => self.fail_writes(error.kind()),
             }
         }
@@ -179,7 +186,7 @@ impl Stream {
             return Poll::Ready(Received::Bytes(held.len()));
         }
         Poll::Ready(match self.end.take() {
-            Some(end) => Received::End(end),
+            Some(end) => Received::End(*end),
             None => Received::Bytes(ready!(self.poll_read_once(cx, size, deliver))),
         })
     }
@@ -204,7 +211,7 @@ impl Stream {
     }
 
     fn note_read(&mut self, result: io::Result<usize>) -> usize {
-        self.end = Some(match (result, self.write_failure) {
+        self.end = Some(Box::new(match (result, self.write_failure) {
             (Ok(count @ 1..), _) => {
                 self.is_bulky = count >= 16 << 10;
                 self.turns.read(count);
@@ -215,7 +222,7 @@ impl Stream {
             (Ok(_), Some(kind)) if kind != ErrorKind::BrokenPipe => End::Broken(kind.into()),
             (Ok(_), _) if self.session.is_some() => End::Truncated,
             (Ok(_), _) => End::Clean,
-        });
+        }));
         0
     }
 
@@ -230,13 +237,13 @@ impl Stream {
             delivered += data.len();
             deliver(data);
         });
-        self.partial = Box::default();
+        self.partial.clear();
         match result {
             // With nothing left to deliver, only close_notify stops rustls from wanting more.
-            Ok(_) if !session.state().wants_read() => self.end = Some(End::Clean),
-            Ok(used) => self.partial = input[used..].into(),
+            Ok(_) if !session.state().wants_read() => self.end = Some(End::Clean.into()),
+            Ok(used) => self.partial.append(&input[used..]),
             Err(error) => {
-                self.end = Some(End::Broken(io::Error::new(ErrorKind::InvalidData, error)));
+                self.end = Some(End::Broken(io::Error::new(ErrorKind::InvalidData, error)).into());
                 self.transmit(replies.bytes());
                 // rustls must not be driven again after an error.
                 self.fail_writes(ErrorKind::InvalidData);
@@ -276,18 +283,23 @@ impl Stream {
         }
         self.turns.wrote();
         if self.unsent.is_empty() {
-            match rustix::net::send(&self.socket, wire, SendFlags::empty()) {
+            let flags = if self.is_finished {
+                WITH_FIN
+            } else {
+                SendFlags::empty()
+            };
+            match rustix::net::send(&self.socket, wire, flags) {
                 Ok(count) => wire = &wire[count..],
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(error) => return self.fail_writes(error.kind()),
             }
         }
-        append(&mut self.unsent, wire);
+        self.unsent.append(wire);
     }
 
     fn fail_writes(&mut self, kind: ErrorKind) {
         self.write_failure.get_or_insert(kind);
-        self.unsent = Bytes::new();
+        self.unsent.clear();
     }
 }
 
@@ -330,21 +342,5 @@ fn poll_recv(socket: &TcpStream, cx: &mut Context, room: &mut [u8]) -> Poll<io::
             }
             (None, _) => {}
         }
-    }
-}
-
-fn append(bytes: &mut Bytes, more: &[u8]) {
-    if !more.is_empty() {
-        let mut joined = Vec::from(std::mem::take(bytes));
-        joined.extend_from_slice(more);
-        *bytes = joined.into();
-    }
-}
-
-/// Frees the allocation with its last byte.
-fn consume(bytes: &mut Bytes, count: usize) {
-    bytes.advance(count);
-    if bytes.is_empty() {
-        *bytes = Bytes::new();
     }
 }

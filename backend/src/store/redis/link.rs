@@ -44,6 +44,8 @@ struct State {
     probe_sent_at: Cell<Option<Instant>>,
     /// The round trips of the latest probes, newest first.
     round_trips: Cell<[Duration; 5]>,
+    /// The best of all on this connection, which is what the network alone takes.
+    shortest_trip: Cell<Duration>,
 }
 
 struct Outage {
@@ -74,6 +76,7 @@ impl Link {
             heard_at: Cell::new(now),
             probe_sent_at: Cell::new(None),
             round_trips: Cell::new([Duration::MAX; 5]),
+            shortest_trip: Cell::new(Duration::MAX),
         });
         Self {
             task: tokio::task::spawn_local(state.clone().keep_up()).abort_handle(),
@@ -205,6 +208,7 @@ impl State {
         }
         self.probe_sent_at.set(None);
         self.round_trips.set([Duration::MAX; 5]);
+        self.shortest_trip.set(Duration::MAX);
     }
 
     async fn converse(&self, socket: Box<dyn Socket>) -> anyhow::Error {
@@ -223,6 +227,9 @@ impl State {
         let mut bytes = Vec::new();
         loop {
             self.wanted.notified().await;
+            if self.session()?.can_flush_later(self.shortest_trip.get()) {
+                continue;
+            }
             // A look at the sockets, without waiting, lets requests that have just come share this.
             for _ in 0..MOST_LOOKS {
                 let backlog = self.session()?.backlog();
@@ -253,6 +260,10 @@ impl State {
             input.drain(..used);
             if input.is_empty() {
                 input.shrink_to(READ_BYTES);
+            }
+            // A flush that was put off may be due now.
+            if self.session()?.has_output() {
+                self.wanted.notify_one();
             }
             if news.errors > 0 {
                 self.metrics.errors.inc_by(news.errors);
@@ -299,6 +310,7 @@ impl State {
             round_trips.rotate_right(1);
             round_trips[0] = now - sent_at;
             self.round_trips.set(round_trips);
+            self.shortest_trip.update(|best| best.min(round_trips[0]));
             self.metrics.round_trip.set(round_trips[0].as_secs_f64());
         }
     }

@@ -6,7 +6,7 @@ mod replies;
 use std::collections::VecDeque;
 use std::mem::{swap, take};
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use renewal::Check;
 use replies::refuses_command;
@@ -23,6 +23,11 @@ use crate::query::SkuIndex;
 
 /// Sending this much of a slot map costs a node about as much as one read.
 const SLOT_MAP_BYTES_PER_READ: usize = 1024;
+
+/// The least time that a node takes over one pipelined read.
+const QUICKEST_READ: Duration = Duration::from_nanos(500);
+/// A node with less work than this could run dry before a late flush had woken it.
+const SHORTEST_QUEUE: Duration = Duration::from_micros(250);
 
 /// What the greeting found out.
 #[derive(Clone, Debug)]
@@ -111,6 +116,13 @@ impl Session {
 
     pub fn has_output(&self) -> bool {
         !self.output.is_empty() || !self.asked.is_empty()
+    }
+
+    /// Whether the flush may as well wait to grow, because it is small and would only queue behind
+    /// more than a `round_trip` of the node's work.
+    pub fn can_flush_later(&self, round_trip: Duration) -> bool {
+        let waiting = self.expected.len() - self.sent + self.asked.len();
+        waiting < self.sent / 4 && QUICKEST_READ * self.sent as u32 > round_trip.max(SHORTEST_QUEUE)
     }
 
     /// Reads a SKU through the cache.
@@ -263,5 +275,34 @@ impl Drop for Session {
         {
             read.lookup.retry(read.sku, Retry::Anywhere);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::query::Query;
+
+    #[test]
+    fn only_a_small_flush_behind_a_long_queue_can_wait() {
+        let can_wait = |sent, waiting, round_trip| {
+            let (address, now) = (Address::Unix("redis".into()), Instant::now());
+            let node = Node {
+                address,
+                is_cluster: false,
+                is_replica: false,
+                speaks_resp3: true,
+            };
+            let mut session = Session::new(node, None);
+            let lookup = Lookup::new(Query::parse(Some("A"), &[]).unwrap(), now);
+            (0..sent).for_each(|_| session.read(&lookup, 0));
+            session.flush(&mut Vec::new(), now);
+            (0..waiting).for_each(|_| session.read(&lookup, 0));
+            session.can_flush_later(Duration::from_micros(round_trip))
+        };
+        assert!(can_wait(2000, 50, 100));
+        assert!(!can_wait(2000, 500, 100));
+        assert!(!can_wait(400, 1, 10));
+        assert!(!can_wait(2000, 50, 1000));
     }
 }

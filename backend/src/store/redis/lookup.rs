@@ -82,8 +82,21 @@ impl Lookup {
 
     /// Lets `write` append one SKU's records. When SKUs turn out far larger than was guessed, the
     /// rest of the batch is dropped and read again later, which keeps memory bounded.
-    #[inline]
     pub fn land(&self, sku: SkuIndex, write: impl FnOnce(&mut Vec<u8>)) {
+        let write = |out: &mut Vec<u8>| {
+            write(out);
+            Some(())
+        };
+        if self.try_land(write).is_none() {
+            let landing = &mut *self.landing.borrow_mut();
+            landing.deferred.push(sku);
+            landing.arrived();
+        }
+    }
+
+    /// The SKU is still expected if there is no room for it, or `write` declines.
+    #[inline]
+    pub fn try_land<T>(&self, write: impl FnOnce(&mut Vec<u8>) -> Option<T>) -> Option<T> {
         let landing = &mut *self.landing.borrow_mut();
         if landing.answered == 0 {
             landing.limit = 2 * budget::batch_bytes();
@@ -91,14 +104,16 @@ impl Lookup {
                 .records
                 .reserve(landing.expected_bytes.min(landing.limit));
         }
-        if landing.records.len() < landing.limit {
-            write(&mut landing.records);
-            landing.answered += 1;
-            landing.held.set(landing.records.capacity());
-        } else {
-            landing.deferred.push(sku);
+        if landing.records.len() >= landing.limit {
+            return None;
         }
-        landing.arrived();
+        let written = write(&mut landing.records);
+        landing.held.set(landing.records.capacity());
+        if written.is_some() {
+            landing.answered += 1;
+            landing.arrived();
+        }
+        written
     }
 
     /// The entry is copied later, by the request, so its bytes are still in the CPU's cache when

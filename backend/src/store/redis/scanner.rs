@@ -42,10 +42,6 @@ impl Scanner {
             self.strings.clear();
         }
         while self.lacking > 0 {
-            self.short_strings(input);
-            if self.lacking == 0 {
-                break;
-            }
             let Some(end) = self.value(input)? else {
                 return Ok(None);
             };
@@ -59,37 +55,8 @@ impl Scanner {
         }))
     }
 
-    /// Takes in a run of whole strings of 10 to 999 bytes, as records mostly are, in fewer steps
-    /// than [`Self::value`] needs. It stops at anything else.
-    #[inline]
-    fn short_strings(&mut self, input: &[u8]) {
-        let (mut at, mut lacking) = (self.at, self.lacking);
-        let digit = |byte: u8| usize::from(byte - b'0');
-        while lacking > 0 && at <= MAX_REPLY_BYTES {
-            let (start, length) = match input[at..].first_chunk::<6>() {
-                Some(
-                    &[
-                        b'$',
-                        a @ b'0'..=b'9',
-                        b @ b'0'..=b'9',
-                        c @ b'0'..=b'9',
-                        b'\r',
-                        b'\n',
-                    ],
-                ) => (at + 6, digit(a) * 100 + digit(b) * 10 + digit(c)),
-                Some(&[b'$', a @ b'0'..=b'9', b @ b'0'..=b'9', b'\r', b'\n', _]) => {
-                    (at + 5, digit(a) * 10 + digit(b))
-                }
-                _ => break,
-            };
-            let end = start + length;
-            if input.get(end..end + 2) != Some(b"\r\n") {
-                break;
-            }
-            self.strings.push(start as u32..end as u32);
-            (at, lacking) = (end + 2, lacking - 1);
-        }
-        (self.at, self.lacking) = (at, lacking);
+    pub fn is_between_replies(&self) -> bool {
+        self.lacking == 0
     }
 
     /// Takes in one string, line or aggregate header if all of it is there, and returns its end.
@@ -139,6 +106,59 @@ impl Scanner {
         self.others += usize::from(end.is_some());
         Ok(end)
     }
+}
+
+/// The usual reply to a read, in one pass: a whole array of nulls and records of 10 to 999 bytes.
+/// Appends each record behind a comma, and returns the reply's length. For anything else, or no
+/// record at all, it appends nothing and leaves the reply to a [`Scanner`].
+#[inline]
+pub fn copy_usual_records(input: &[u8], out: &mut Vec<u8>) -> Option<usize> {
+    let before = out.len();
+    let end = copy_array(input, out).filter(|_| out.len() > before);
+    if end.is_none() {
+        out.truncate(before);
+    }
+    end
+}
+
+#[inline]
+fn copy_array(input: &[u8], out: &mut Vec<u8>) -> Option<usize> {
+    input.first().filter(|&&kind| kind == b'*')?;
+    let (count, at) = length(input, 1).ok()??;
+    let (mut rest, digit) = (&input[at..], |byte: u8| usize::from(byte - b'0'));
+    for _ in 0..count {
+        let (start, length) = match *rest {
+            [
+                b'$',
+                a @ b'0'..=b'9',
+                b @ b'0'..=b'9',
+                c @ b'0'..=b'9',
+                b'\r',
+                b'\n',
+                b'{',
+                ..,
+            ] => (6, digit(a) * 100 + digit(b) * 10 + digit(c)),
+            [
+                b'$',
+                a @ b'0'..=b'9',
+                b @ b'0'..=b'9',
+                b'\r',
+                b'\n',
+                b'{',
+                ..,
+            ] => (5, digit(a) * 10 + digit(b)),
+            _ => {
+                rest = rest.strip_prefix(b"_\r\n")?;
+                continue;
+            }
+        };
+        let (string, after) = rest.split_at_checked(start + length + 2)?;
+        string.strip_suffix(b"}\r\n")?;
+        out.push(b',');
+        out.extend_from_slice(&string[start..start + length]);
+        rest = after;
+    }
+    Some(input.len() - rest.len())
 }
 
 /// The number at `start`, and the end of its line.
@@ -285,6 +305,38 @@ mod tests {
             prop_assert_eq!(&scan(&wire, 0..=wire.len()).unwrap(), &replies);
             for split in 0..wire.len() {
                 prop_assert_eq!(&scan(&wire, [split, wire.len()]).unwrap(), &replies);
+            }
+        }
+
+        #[test]
+        fn a_copy_in_one_pass_agrees_with_the_scanner(
+            records in prop::collection::vec(prop::option::of("\\{[x}\r\n]{8,150}\\}"), 0..5),
+            at: prop::sample::Index,
+        ) {
+            let encode = |record: &Option<String>| match record {
+                Some(record) => format!("${}\r\n{record}\r\n", record.len()),
+                None => "_\r\n".to_owned(),
+            };
+            let items: String = records.iter().map(encode).collect();
+            let mut wire = format!("*{}\r\n{items}", records.len()).into_bytes();
+            let is_usual = copy_usual_records(&wire, &mut Vec::new()).is_some();
+            prop_assert_eq!(is_usual, records.iter().any(Option::is_some));
+
+            let at = at.index(wire.len());
+            prop_assert_eq!(copy_usual_records(&wire[..at], &mut Vec::new()), None);
+            for byte in [&wire[at..=at], b"\0\r\n-09$*%_{}x"].concat() {
+                wire[at] = byte;
+                let (mut copied, mut expected) = (b"kept".to_vec(), b"kept".to_vec());
+                if let Some(length) = copy_usual_records(&wire, &mut copied) {
+                    let mut scanner = Scanner::default();
+                    let reply = scanner.scan(&wire).unwrap().unwrap();
+                    prop_assert!(reply.is_flat() && reply.raw.len() == length);
+                    for record in reply.strings() {
+                        prop_assert_eq!([record[0], record[record.len() - 1]], *b"{}");
+                        expected.extend([b",", record].concat());
+                    }
+                }
+                prop_assert_eq!(copied, expected);
             }
         }
 

@@ -12,7 +12,7 @@ use crate::store::Fault;
 use crate::store::redis::cache::Entry;
 use crate::store::redis::lookup::Retry;
 use crate::store::redis::records::Records;
-use crate::store::redis::scanner::{Malformed, Reply};
+use crate::store::redis::scanner::{Malformed, Reply, copy_usual_records};
 
 const COMPLAINT_GAP: Duration = Duration::from_secs(1);
 
@@ -34,7 +34,15 @@ impl Session {
     pub fn receive(&mut self, input: &[u8], now: Instant) -> Result<(usize, News), Broken> {
         let mut scanner = take(&mut self.scanner);
         let mut used = 0;
-        while let Some(reply) = scanner.scan(&input[used..])? {
+        loop {
+            while scanner.is_between_replies()
+                && let Some(length) = self.on_usual_records(&input[used..])
+            {
+                used += length;
+            }
+            let Some(reply) = scanner.scan(&input[used..])? else {
+                break;
+            };
             used += reply.raw.len();
             if reply.is_push() {
                 self.on_push(reply);
@@ -44,6 +52,22 @@ impl Session {
         }
         self.scanner = scanner;
         Ok((used, take(&mut self.news)))
+    }
+
+    /// A short cut for [`Self::on_records`]. Returns the length of the reply, if it took one.
+    fn on_usual_records(&mut self, input: &[u8]) -> Option<usize> {
+        let (Expected::Records(read), [b'*', ..], 1..) = (self.expected.front()?, input, self.sent)
+        else {
+            return None;
+        };
+        let length = read.lookup.try_land(|out| copy_usual_records(input, out))?;
+        if let Some(cache) = &mut self.cache {
+            let (sku, view) = read.key();
+            cache.note(sku, view);
+        }
+        self.expected.pop_front();
+        self.sent -= 1;
+        Some(length)
     }
 
     fn on_reply(&mut self, reply: Reply, now: Instant) -> Result<(), Broken> {

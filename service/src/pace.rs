@@ -1,8 +1,9 @@
 //! Lets a worker that moves bulk data gather it, as a network card moderates its interrupts.
 //!
 //! A wake-up, a read and a write cost much the same for 16 KiB as for 128. So a worker that would
-//! wake for each record of a fast transfer wakes once in each `--gather` interval instead. Small
-//! messages never cause that, and nor do peers that take turns so quickly that it would slow them.
+//! wake for each record of a fast transfer, or ask Redis for each long answer, wakes once in each
+//! `--gather` interval instead. Small messages never cause that, and nor do peers that take turns
+//! so quickly that it would slow them.
 
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
@@ -61,6 +62,11 @@ pub(crate) fn after_sleep() {
     PACE.with_borrow_mut(|pace| pace.wake(Instant::now()));
 }
 
+/// Counts bytes that the worker made itself. Those that it relays are counted as they are read.
+pub(crate) fn produced(bytes: usize) {
+    PACE.with_borrow_mut(|pace| pace.window.add(bytes));
+}
+
 impl Turns {
     pub(crate) fn read(&mut self, bytes: usize) {
         PACE.with_borrow_mut(|pace| pace.count(self, bytes));
@@ -99,7 +105,7 @@ impl Pace {
 
     fn count(&mut self, turns: &mut Turns, bytes: usize) {
         let window = &mut self.window;
-        window.records = window.records.saturating_add((bytes / RECORD_BYTES) as u32);
+        window.add(bytes);
         if std::mem::take(&mut turns.is_answered) {
             let now = (self.woke - self.started).as_micros() as u32;
             let began = std::mem::replace(&mut turns.began, now.to_ne_bytes());
@@ -119,6 +125,10 @@ impl Window {
             turns: 0,
             hurried_turns: 0,
         }
+    }
+
+    fn add(&mut self, bytes: usize) {
+        self.records = self.records.saturating_add((bytes / RECORD_BYTES) as u32);
     }
 }
 

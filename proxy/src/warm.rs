@@ -6,12 +6,12 @@
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use service::{Phase, change, phase};
+use service::{Phase, change, deadline, phase};
 use tokio::task::{AbortHandle, spawn_local};
 
 use crate::group::{Connector, Dial, Link, Target};
@@ -81,7 +81,7 @@ impl Warm {
         let mut slots = pool.slots.borrow_mut();
         while slots.len() < wanted {
             let slot = Rc::new(Slot::default());
-            let keeper = spawn_local(pool.clone().keep(Rc::downgrade(&slot), patience));
+            let keeper = spawn_local(pool.clone().keep(slot.clone(), patience));
             slot.keeper.replace(Some(keeper.abort_handle()));
             slots.push_back(slot);
         }
@@ -120,10 +120,8 @@ impl Pool {
     }
 
     /// Dials, then reads the connection while it waits. Taking it aborts this task.
-    async fn keep(self: Rc<Self>, slot: Weak<Slot>, patience: Duration) {
-        let (began, Some(slot)) = (Instant::now(), slot.upgrade()) else {
-            return;
-        };
+    async fn keep(self: Rc<Self>, slot: Rc<Slot>, patience: Duration) {
+        let began = Instant::now();
         // A failure is left for the next client's own attempt to find and report.
         if let Ok(link) = self
             .target
@@ -140,7 +138,7 @@ impl Pool {
             slot.link.replace(Some(link));
             tokio::select! {
                 () = poll_fn(|cx| slot.link.borrow_mut().as_mut().map_or(Poll::Pending, |link| poll_spoiled(link, cx))) => {}
-                () = tokio::time::sleep(LIFE) => {}
+                () = deadline::sleep_until((Instant::now() + LIFE).into()) => {}
                 () = change::until(|| (!self.is_current()).then_some(())) => {}
             }
             WARM.with_label_values(&["discarded"]).inc();

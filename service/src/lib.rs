@@ -4,6 +4,7 @@
 
 pub mod change;
 mod client;
+pub mod deadline;
 pub mod fetch;
 pub mod gate;
 pub mod net;

@@ -10,9 +10,10 @@ use arc_swap::ArcSwapOption;
 use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, ClientConfig};
+use service::deadline::timeout_at;
 use service::hops::{Direction, Tally};
 use service::{Stream, Verified};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::sessions::Sessions;
 use crate::config::TargetTls;

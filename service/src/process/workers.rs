@@ -89,7 +89,8 @@ impl Worker {
             .name(format!("worker-{number}"))
             .spawn(move || {
                 crate::pace::start(gather);
-                let runtime = match super::runtime() {
+                let keeper = crate::deadline::start_keeper(format!("timers-{number}"));
+                let runtime = match keeper.and_then(|()| super::runtime()) {
                     Ok(runtime) => runtime,
                     Err(error) => return drop(started.send(Err(error))),
                 };

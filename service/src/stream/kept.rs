@@ -12,6 +12,7 @@ struct Queue {
 }
 
 impl Kept {
+    #[inline]
     pub(super) fn append(&mut self, more: &[u8]) {
         if !more.is_empty() {
             let queue = self.0.get_or_insert_default();

@@ -55,7 +55,7 @@ fn hot_skus_spare_redis_most_reads() {
 
 #[test]
 fn every_announced_change_shows_in_the_next_answer() {
-    let (redis, backend) = warm();
+    let redis = Redis::plain();
     let (key, two) = (key("A"), record("A", "L", 2));
     for (change, expected) in [
         (&["HSET", &key, "L", &two][..], Some(2)),
@@ -76,6 +76,8 @@ fn every_announced_change_shows_in_the_next_answer() {
         (&["FLUSHDB"], None),
         (&["FLUSHALL", "ASYNC"], None),
     ] {
+        // A backend that has found the SKU gone would not cache it again for a while.
+        let backend = Backend::start(&redis.flags());
         stock(&redis, "A", 1);
         backend.warm("A");
         redis.query::<()>(change);

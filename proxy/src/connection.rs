@@ -20,8 +20,8 @@ pub(crate) struct Open {
     pub(crate) relay: Relay,
 }
 
-/// Every idle connection holds this future, so its rare steps are boxed. Its task just fills an
-/// allocation of 768 bytes.
+/// Every idle connection holds this future, so its rare steps are boxed. A word more would move
+/// its task from the allocator's blocks of 768 bytes to those of 896.
 #[expect(
     clippy::manual_async_fn,
     reason = "an async fn would keep a second copy of the client"

@@ -28,7 +28,7 @@ pub async fn after(seen: u64) {
     unless_after(seen, pending::<()>()).await;
 }
 
-/// Runs `work`, unless there is a change [`after`] the first `seen`.
+/// Runs `work`, unless there is a change [`after`] the first `seen`. It too must stay in its task.
 pub fn unless_after<F: Future>(seen: u64, work: F) -> UnlessAfter<F> {
     UnlessAfter {
         notified: WAITERS.notified(),

@@ -1,27 +1,18 @@
-//! Timers for deadlines that seldom pass, kept by a thread beside each worker.
+//! Timers for deadlines that seldom pass, kept by a thread beside the one that sets them.
 //!
 //! A worker with a timer of its own must arm one in the kernel each time that it sleeps, and disarm
 //! it when a packet wakes it. That is 3% of a small relayed request. The keeper sleeps instead, and
 //! wakes the worker only when a deadline has passed.
 
-use std::cell::OnceCell;
 use std::future::pending;
-use std::io;
 use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 use tokio::time::{self, Instant, Sleep, Timeout};
 
 thread_local! {
-    static KEEPER: OnceCell<Handle> = const { OnceCell::new() };
-}
-
-/// Gives the calling thread a keeper. A thread without one keeps its own timers.
-pub(crate) fn start_keeper(name: String) -> io::Result<()> {
-    let runtime = Builder::new_current_thread().enable_time().build()?;
-    KEEPER.with(|keeper| _ = keeper.set(runtime.handle().clone()));
-    let keep = move || runtime.block_on(pending::<()>());
-    std::thread::Builder::new().name(name).spawn(keep).map(drop)
+    /// Started with the thread's first deadline. If that fails, the thread keeps its own timers.
+    static KEEPER: Option<Handle> = start_keeper();
 }
 
 pub fn sleep_until(at: Instant) -> Sleep {
@@ -39,7 +30,19 @@ pub fn timeout_at<F: Future>(at: Instant, work: F) -> Timeout<F> {
 /// A timer belongs to the runtime that was current when it was made.
 fn with_keeper<T>(make: impl FnOnce() -> T) -> T {
     KEEPER.with(|keeper| {
-        let _current = keeper.get().map(Handle::enter);
+        let _current = keeper.as_ref().map(Handle::enter);
         make()
     })
+}
+
+fn start_keeper() -> Option<Handle> {
+    let runtime = Builder::new_current_thread().enable_time().build().ok()?;
+    let (handle, thread) = (
+        runtime.handle().clone(),
+        std::thread::Builder::new().name("deadlines".into()),
+    );
+    thread
+        .spawn(move || runtime.block_on(pending::<()>()))
+        .ok()?;
+    Some(handle)
 }

@@ -97,8 +97,11 @@ fn losing_the_right_to_some_keys_or_to_a_command_shows_within_a_second() {
 }
 
 #[test]
-fn a_field_that_can_expire_is_never_renewed() {
-    let redis = Redis::builder().args("--enable-debug-command yes").start();
+fn a_field_that_expires_in_silence_shows_within_a_second() {
+    // Unlike a listpack, a hash table keeps its order when a field gets a TTL.
+    let redis = Redis::builder()
+        .args("--enable-debug-command yes --hash-max-listpack-entries 0")
+        .start();
     stock_pairs(|command| redis.query(command), 1);
     redis.query::<()>(&["CONFIG", "RESETSTAT"]);
     let backend = Backend::start(&redis.flags());
@@ -108,9 +111,15 @@ fn a_field_that_can_expire_is_never_renewed() {
         let errors = info(&redis, "errorstat_ERR").unwrap();
         return assert!(errors["count=".len()..].parse::<usize>().unwrap() < SKUS / 2);
     }
+    let count = || backend.get(&url()).records().len();
+    let last = redis.query::<Vec<String>>(&["HKEYS", &key("20")]).remove(1);
     redis.query::<()>(&["DEBUG", "SET-ACTIVE-EXPIRE", "0"]);
-    redis.query::<()>(&["HEXPIRE", &key("20"), "3", "FIELDS", "1", "L"]);
-    wait_until("the field to go", || total(&backend) == SKUS as u64 - 1);
+    redis.query::<()>(&["HEXPIRE", &key("20"), "3", "FIELDS", "1", &last]);
+    for _ in 0..4 {
+        count();
+        let_a_second_pass();
+    }
+    assert_eq!(count(), 2 * SKUS - 1);
 }
 
 #[test]

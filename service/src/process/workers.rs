@@ -89,8 +89,7 @@ impl Worker {
             .name(format!("worker-{number}"))
             .spawn(move || {
                 crate::pace::start(gather);
-                let keeper = crate::deadline::start_keeper(format!("timers-{number}"));
-                let runtime = match keeper.and_then(|()| super::runtime()) {
+                let runtime = match super::runtime() {
                     Ok(runtime) => runtime,
                     Err(error) => return drop(started.send(Err(error))),
                 };

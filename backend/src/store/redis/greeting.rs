@@ -8,7 +8,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::cache::Cache;
 use super::scanner::{Reply, Scanner};
-use super::session::{Node, Session, is_in_sync, says_replica, warn_uncached};
+use super::session::{
+    Node, Session, is_in_sync, predates_field_expiry, says_replica, warn_uncached,
+};
 use super::{Deployment, ReadFrom};
 use crate::nodes::{Address, Socket};
 
@@ -34,6 +36,7 @@ pub async fn greet(
             is_cluster: hello.after("mode") == Some(b"cluster"),
             is_replica: says_replica(hello),
             speaks_resp3: hello.raw[0] == b'%',
+            predates_field_expiry: predates_field_expiry(hello),
         })
         .await?;
     if login.db() != 0 {

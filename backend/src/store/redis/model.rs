@@ -206,6 +206,8 @@ fn run(seed: u64) -> usize {
             is_cluster,
             is_replica: false,
             speaks_resp3: true,
+            // Half of the models then turn out to know `HPTTL` all the same.
+            predates_field_expiry: true,
         };
         Session::new(node, Some(Cache::new(room.clone(), now)))
     };

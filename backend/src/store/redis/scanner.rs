@@ -56,7 +56,7 @@ impl Scanner {
     }
 
     pub fn is_between_replies(&self) -> bool {
-        self.lacking == 0
+        self.lacking == 0 || self.at == 0
     }
 
     /// Takes in one string, line or aggregate header if all of it is there, and returns its end.

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use renewal::Check;
+pub use renewal::predates_field_expiry;
 use replies::refuses_command;
 pub use replies::{is_in_sync, says_replica, warn_uncached};
 
@@ -36,6 +37,7 @@ pub struct Node {
     pub is_cluster: bool,
     pub is_replica: bool,
     pub speaks_resp3: bool,
+    pub predates_field_expiry: bool,
 }
 
 pub struct Session {
@@ -292,6 +294,7 @@ mod tests {
                 is_cluster: false,
                 is_replica: false,
                 speaks_resp3: true,
+                predates_field_expiry: false,
             };
             let mut session = Session::new(node, None);
             let lookup = Lookup::new(Query::parse(Some("A"), &[]).unwrap(), now);

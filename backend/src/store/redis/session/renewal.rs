@@ -65,7 +65,11 @@ impl Session {
             return;
         };
         let (lookout, error) = (&mut cache.lookout, reply.error().unwrap_or_default());
-        if matches!(check, Check::FieldExpiry) && error.starts_with("ERR unknown command") {
+        // A newer server that does not know `HPTTL` has only had it renamed.
+        if matches!(check, Check::FieldExpiry)
+            && self.node.predates_field_expiry
+            && reply.raw.starts_with(b"-ERR unknown command")
+        {
             lookout.has_field_expiry = false;
         } else if refuses_command(error) {
             lookout.give_up();
@@ -75,7 +79,7 @@ impl Session {
                     node = %self.node.address,
                     error,
                     "Redis refuses what renewals need, so hot SKUs are read whole each second; \
-                     allow WATCH, UNWATCH, CLIENT INFO and HPTTL to spare it that"
+                     allow HMGET, WATCH, UNWATCH, CLIENT INFO and HPTTL, and reload"
                 );
             });
         }
@@ -104,6 +108,21 @@ impl Session {
     }
 }
 
+/// Whether `HELLO` names a version whose fields cannot expire. Valkey can pass itself off as an
+/// old Redis, so this is not proof by itself.
+pub fn predates_field_expiry(hello: Reply) -> bool {
+    let version = str::from_utf8(hello.after("version").unwrap_or_default()).unwrap_or_default();
+    let numbers: Vec<u32> = version
+        .split('.')
+        .map_while(|part| part.parse().ok())
+        .collect();
+    match (hello.after("server"), &numbers[..]) {
+        (Some(b"redis"), &[major, minor, ..]) => (major, minor) < (7, 4),
+        (Some(b"valkey"), &[major, ..]) => major < 9,
+        _ => false,
+    }
+}
+
 /// The flag `d` in `CLIENT INFO` means that a watched key was touched.
 fn is_untouched(info: Reply) -> bool {
     let words = info.strings().flat_map(|text| text.split(|&c| c == b' '));
@@ -120,4 +139,29 @@ fn has_no_ttls(reply: Reply, entry: &Entry) -> bool {
     let count = entry.records().map_or(0, |records| records.count());
     let ttls = reply.raw.strip_prefix(format!("*{count}\r\n").as_bytes());
     ttls.is_some_and(|ttls| ttls.chunks(5).all(|ttl| ttl == b":-1\r\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::redis::scanner::Scanner;
+
+    #[test]
+    fn only_a_known_old_version_predates_field_expiry() {
+        for (server, version, is_old) in [
+            ("redis", "7.2.11", true),
+            ("redis", "7.4.0", false),
+            ("redis", "7.10.0", false),
+            ("valkey", "8.1.0", true),
+            ("valkey", "9.0.0", false),
+            ("other", "1.0.0", false),
+            ("redis", "unstable", false),
+        ] {
+            let strings = ["server", server, "version", version]
+                .map(|text| format!("${}\r\n{text}\r\n", text.len()));
+            let (wire, mut scanner) = (format!("%2\r\n{}", strings.concat()), Scanner::default());
+            let hello = scanner.scan(wire.as_bytes()).unwrap().unwrap();
+            assert_eq!(predates_field_expiry(hello), is_old, "{server} {version}");
+        }
+    }
 }

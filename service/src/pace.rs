@@ -62,14 +62,17 @@ pub(crate) fn after_sleep() {
     PACE.with_borrow_mut(|pace| pace.wake(Instant::now()));
 }
 
-/// Counts bytes that the worker made itself. Those that it relays are counted as they are read.
-pub(crate) fn produced(bytes: usize) {
-    PACE.with_borrow_mut(|pace| pace.window.add(bytes));
-}
-
 impl Turns {
     pub(crate) fn read(&mut self, bytes: usize) {
         PACE.with_borrow_mut(|pace| pace.count(self, bytes));
+    }
+
+    /// Counts the start of an answer that the worker made itself. The later pieces of a long one
+    /// each follow a round trip to the store, which gathering would slow.
+    pub(crate) fn produced(&self, bytes: usize) {
+        if !self.is_answered {
+            PACE.with_borrow_mut(|pace| pace.window.add(bytes));
+        }
     }
 
     pub(crate) fn wrote(&mut self) {

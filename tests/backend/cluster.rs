@@ -237,3 +237,13 @@ fn a_nearer_replica_that_joins_is_used_and_makes_up_no_empty_answer() {
         wait_until("a read that starts at the replica", is_read_from_it);
     });
 }
+
+#[test]
+fn a_lone_sku_is_fenced_only_where_that_costs_less_than_its_read() {
+    let cluster = Cluster::plain();
+    stock(&cluster, "A", 1);
+    let backend = Backend::start(&cluster.nodes[0].flags());
+    (0..10).for_each(|_| assert_eq!(backend.get("/v1/inventory/A").records().len(), 1));
+    let is_valkey = info(&cluster.nodes[0], "valkey_version").is_some();
+    assert_eq!(backend.count("cache_hits_total") > 0, is_valkey);
+}

@@ -67,7 +67,11 @@ impl Backend {
     /// The quantity of a SKU that has at most one record.
     #[track_caller]
     pub fn quantity(&self, sku: &str) -> Option<u64> {
-        let records = self.get(&format!("/v1/inventory?sku={sku}")).records();
+        // A Cluster is fenced only for several SKUs. These share the slot, and do not exist.
+        let padding: String = (0..8).map(|n| format!("&sku={sku}%7D{n}")).collect();
+        let records = self
+            .get(&format!("/v1/inventory?sku={sku}{padding}"))
+            .records();
         records
             .first()
             .map(|record| record["quantity"].as_u64().unwrap())

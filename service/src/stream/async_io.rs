@@ -9,7 +9,6 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::buffers::{LARGEST_READ, with_input};
 use super::session::{LARGEST_RECORD, Send};
 use super::{End, Received, SMALL_READ, Stream};
-use crate::pace;
 
 /// The most that one write accepts, and so the most that is kept for a peer that has stalled.
 const LARGEST_WRITE: usize = 128 << 10;
@@ -67,9 +66,9 @@ impl AsyncWrite for Stream {
         let this = self.get_mut();
         ready!(this.poll_flush(cx))?;
         if this.session.is_none() {
-            this.turns.wrote();
             let written = ready!(Pin::new(&mut this.socket).poll_write_vectored(cx, parts));
-            let written = written.inspect(|&count| pace::produced(count));
+            this.turns.produced(*written.as_ref().unwrap_or(&0));
+            this.turns.wrote();
             return Poll::Ready(written.inspect_err(|error| this.fail_writes(error.kind())));
         }
         let size = parts

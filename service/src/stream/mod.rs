@@ -23,7 +23,7 @@ use socket2::SockRef;
 use tokio::io::{AsyncWrite, Interest};
 use tokio::net::TcpStream;
 
-use crate::pace::{self, Turns};
+use crate::pace::Turns;
 use buffers::{LARGEST_READ, Output, with_input, with_output};
 use kept::Kept;
 use session::{Send, Session};
@@ -256,7 +256,7 @@ impl Stream {
     fn send_all<'a>(&mut self, parts: impl IntoIterator<Item = Send<'a>>) {
         with_output(|output| {
             parts.into_iter().for_each(|part| self.encode(part, output));
-            pace::produced(output.bytes().len());
+            self.turns.produced(output.bytes().len());
             self.transmit(output.bytes());
         });
     }

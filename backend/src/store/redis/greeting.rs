@@ -37,6 +37,7 @@ pub async fn greet(
             is_replica: says_replica(hello),
             speaks_resp3: hello.raw[0] == b'%',
             predates_field_expiry: predates_field_expiry(hello),
+            reads_per_fence: reads_per_fence(hello),
         })
         .await?;
     if login.db() != 0 {
@@ -83,6 +84,14 @@ pub async fn greet(
             .is_none()
             .then(|| Cache::new(room.clone(), Instant::now())),
     ))
+}
+
+/// Redis walks all 16,384 slots for each `CLUSTER SLOTS`. Valkey keeps the reply.
+fn reads_per_fence(hello: Reply) -> usize {
+    match (hello.after("mode"), hello.after("server")) {
+        (Some(b"cluster"), Some(b"redis")) => 8,
+        _ => 0,
+    }
 }
 
 struct Peer<'a> {

@@ -208,6 +208,7 @@ fn run(seed: u64) -> usize {
             speaks_resp3: true,
             // Half of the models then turn out to know `HPTTL` all the same.
             predates_field_expiry: true,
+            reads_per_fence: 0,
         };
         Session::new(node, Some(Cache::new(room.clone(), now)))
     };

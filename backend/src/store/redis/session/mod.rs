@@ -38,6 +38,8 @@ pub struct Node {
     pub is_replica: bool,
     pub speaks_resp3: bool,
     pub predates_field_expiry: bool,
+    /// How many reads cost the node as much as a fence, however short its slot map.
+    pub reads_per_fence: usize,
 }
 
 pub struct Session {
@@ -169,7 +171,8 @@ impl Session {
     pub fn flush(&mut self, bytes: &mut Vec<u8>, now: Instant) -> usize {
         let mut asked = take(&mut self.asked);
         let (count, fenced) = (asked.len(), self.promises.len());
-        let is_fence_dear = count < self.slot_map.len() / SLOT_MAP_BYTES_PER_READ;
+        let is_fence_dear =
+            count < self.node.reads_per_fence + self.slot_map.len() / SLOT_MAP_BYTES_PER_READ;
         let mut reads = asked.drain(..);
         while let Some(cache) = self
             .cache
@@ -295,6 +298,7 @@ mod tests {
                 is_replica: false,
                 speaks_resp3: true,
                 predates_field_expiry: false,
+                reads_per_fence: 0,
             };
             let mut session = Session::new(node, None);
             let lookup = Lookup::new(Query::parse(Some("A"), &[]).unwrap(), now);

@@ -8,7 +8,7 @@ pub mod deadline;
 pub mod fetch;
 pub mod gate;
 pub mod net;
-mod pace;
+pub mod pace;
 mod process;
 mod settings;
 mod stream;

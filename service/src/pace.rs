@@ -1,9 +1,9 @@
 //! Lets a worker that moves bulk data gather it, as a network card moderates its interrupts.
 //!
 //! A wake-up, a read and a write cost much the same for 16 KiB as for 128. So a worker that would
-//! wake for each record of a fast transfer, or ask Redis for each long answer, wakes once in each
-//! `--gather` interval instead. Small messages never cause that, and nor do peers that take turns
-//! so quickly that it would slow them.
+//! wake for each record of a fast transfer, or fence each long answer from its cache, wakes once in
+//! each `--gather` interval instead. Small messages never cause that, and nor do peers that take
+//! turns so quickly that it would slow them.
 
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
@@ -62,17 +62,14 @@ pub(crate) fn after_sleep() {
     PACE.with_borrow_mut(|pace| pace.wake(Instant::now()));
 }
 
+/// Counts an answer from a cache, whose neighbours would share its fence if they were gathered.
+pub fn count_cached(bytes: usize) {
+    PACE.with_borrow_mut(|pace| pace.window.add(bytes));
+}
+
 impl Turns {
     pub(crate) fn read(&mut self, bytes: usize) {
         PACE.with_borrow_mut(|pace| pace.count(self, bytes));
-    }
-
-    /// Counts the start of an answer that the worker made itself. The later pieces of a long one
-    /// each follow a round trip to the store, which gathering would slow.
-    pub(crate) fn produced(&self, bytes: usize) {
-        if !self.is_answered {
-            PACE.with_borrow_mut(|pace| pace.window.add(bytes));
-        }
     }
 
     pub(crate) fn wrote(&mut self) {

@@ -256,7 +256,6 @@ impl Stream {
     fn send_all<'a>(&mut self, parts: impl IntoIterator<Item = Send<'a>>) {
         with_output(|output| {
             parts.into_iter().for_each(|part| self.encode(part, output));
-            self.turns.produced(output.bytes().len());
             self.transmit(output.bytes());
         });
     }

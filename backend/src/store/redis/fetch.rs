@@ -48,6 +48,7 @@ impl Fetch {
 
     /// The next records to land, each behind a comma.
     pub async fn next(&mut self) -> Result<Vec<u8>, Fault> {
+        let is_first = self.next == 0;
         if self.lookup.is_idle() {
             self.send_batch()?;
         } else if !self.lookup.is_expecting() {
@@ -69,7 +70,12 @@ impl Fetch {
             }
             self.send_again(retries)?;
         }
-        Ok(self.take_records())
+        let (is_cached, bytes) = (self.lookup.is_mostly_cached(), self.take_records());
+        // Gathering would slow each round trip of an answer that comes in pieces.
+        if is_cached && is_first && self.is_done() {
+            service::pace::count_cached(bytes.len());
+        }
+        Ok(bytes)
     }
 
     fn send_batch(&mut self) -> Result<(), Fault> {

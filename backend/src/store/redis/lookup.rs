@@ -193,6 +193,11 @@ impl Lookup {
         Poll::Pending
     }
 
+    pub fn is_mostly_cached(&self) -> bool {
+        let landing = self.landing.borrow();
+        landing.hits.len() > landing.answered
+    }
+
     pub fn take_retries(&self) -> Vec<(SkuIndex, Retry)> {
         take(&mut self.landing.borrow_mut().retries)
     }

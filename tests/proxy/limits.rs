@@ -70,7 +70,11 @@ fn running_out_of_descriptors_causes_no_busy_loop_and_passes_by_itself() {
     // A busy loop would fail thousands of times a second.
     let failures = proxy.metric("everyhop_accept_errors_total");
     assert!(failures > 0.0 && failures < 100.0 * began.elapsed().as_secs_f64());
-    assert!(proxy.logs_with("cannot accept").len() < 5);
+    let logged = proxy.logs_with("cannot accept").len();
+    assert!(logged < 5);
+
+    let _crowd: Vec<_> = (0..150).map(|_| connect(proxy.addr()).unwrap()).collect();
+    proxy.wait_for_logs("cannot accept", logged + 1);
 }
 
 #[test]

@@ -151,11 +151,14 @@ impl Bound {
         let (mut in_batch, mut is_failing) = (0, false);
         loop {
             socket.readable().await?;
-            match socket.try_io(Interest::READABLE, || self.accept()) {
+            let next = || match in_batch > 0 && self.is_drained() {
+                true => Err(ErrorKind::WouldBlock.into()),
+                false => self.accept(),
+            };
+            match socket.try_io(Interest::READABLE, next) {
                 Ok(accepted) => {
                     serve(accepted);
                     in_batch += 1;
-                    let _ = socket.try_io(Interest::READABLE, || self.expect_more());
                     if in_batch % BATCH == 0 {
                         tokio::task::yield_now().await;
                     }
@@ -179,12 +182,9 @@ impl Bound {
     }
 
     /// An accept that finds nobody builds a socket first, and costs several times as much as this.
-    fn expect_more(&self) -> io::Result<()> {
+    fn is_drained(&self) -> bool {
         let mut listener = [PollFd::new(&self.socket, PollFlags::IN)];
-        match rustix::event::poll(&mut listener, Some(&Timespec::default()))? {
-            0 => Err(ErrorKind::WouldBlock.into()),
-            _ => Ok(()),
-        }
+        rustix::event::poll(&mut listener, Some(&Timespec::default())) == Ok(0)
     }
 
     fn accept(&self) -> io::Result<Accepted> {

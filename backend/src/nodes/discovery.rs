@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
 use redis::aio::MultiplexedConnection;
-use redis::{RedisError, RedisResult, Value, cmd};
+use redis::{RedisResult, Value, cmd};
 
 use super::dial::CONNECT_TIMEOUT;
 use super::topology::{node, parse};
@@ -92,24 +92,7 @@ impl Discovery {
     }
 
     async fn ask(&self, address: &Address) -> Result<Testimony> {
-        let kept = self.idle().remove(address);
-        let mut asked = None;
-        if let Some(mut connection) = kept {
-            // One that was closed while idle says nothing about the node.
-            asked =
-                Some((describe(&mut connection).await, connection)).filter(|(description, _)| {
-                    !description
-                        .as_ref()
-                        .is_err_and(RedisError::is_connection_dropped)
-                });
-        }
-        let (description, connection) = match asked {
-            Some(asked) => asked,
-            None => {
-                let mut connection = self.dialer.connect(address, CONNECT_TIMEOUT).await?;
-                (describe(&mut connection).await, connection)
-            }
-        };
+        let (description, connection) = self.describe(address).await?;
         let testimony = match description.map_err(|error| self.dialer.explain(address, &error))? {
             Description::Slots(slots) => Testimony::Firsthand(Topology::cluster(&slots, address)?),
             Description::Role(role) => standalone(&role, address),
@@ -119,6 +102,22 @@ impl Discovery {
             self.idle().insert(address.clone(), connection);
         }
         Ok(testimony)
+    }
+
+    /// Uses the connection that was kept. One that was closed while idle says nothing about the node.
+    async fn describe(
+        &self,
+        address: &Address,
+    ) -> Result<(RedisResult<Description>, MultiplexedConnection)> {
+        let kept = self.idle().remove(address);
+        if let Some(mut connection) = kept {
+            match describe(&mut connection).await {
+                Err(error) if error.is_connection_dropped() => {}
+                description => return Ok((description, connection)),
+            }
+        }
+        let mut connection = self.dialer.connect(address, CONNECT_TIMEOUT).await?;
+        Ok((describe(&mut connection).await, connection))
     }
 
     fn idle(&self) -> MutexGuard<'_, HashMap<Address, MultiplexedConnection>> {

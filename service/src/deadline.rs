@@ -1,7 +1,7 @@
 //! Timers for deadlines that seldom pass, kept by a thread beside the one that sets them.
 //!
 //! A worker with a timer of its own must arm one in the kernel each time that it sleeps, and disarm
-//! it when a packet wakes it. That is 3% of a small relayed request. The keeper sleeps instead, and
+//! it when a packet wakes it. That is 2% of a small relayed request. The keeper sleeps instead, and
 //! wakes the worker only when a deadline has passed.
 
 use std::future::pending;

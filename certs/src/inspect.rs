@@ -1,4 +1,4 @@
-//! Says what a PEM file or a certificate folder holds, and what is wrong with it.
+//! Says what a PEM file holds, and what is wrong with it.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,6 @@ use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, ServerName
 use serde::Serialize;
 use x509_parser::prelude::{CertificateRevocationList, FromDer};
 
-use crate::authority::{Ca, Folder, Leaf, Rotation};
 use crate::{Files, Identity, Summary, Trust, date, explain, now, pem, printable};
 
 /// What to check a file against, beside its own dates.
@@ -56,72 +55,11 @@ impl Inspection {
         Ok(found)
     }
 
-    /// Inspects the trust files of a folder, and each certificate against its key, CA and CRL.
-    pub fn of_folder(folder: &Folder, within: Duration) -> Result<Vec<Self>> {
-        let (leaves, rotation) = folder.list()?;
-        let dates = Checks {
-            within,
-            ..Checks::default()
-        };
-        let mut all = Vec::new();
-        for ca in Ca::ALL {
-            let mut found = Self::or_fault(&folder.trust(ca), &dates);
-            found.notes.extend(rotation.map(|rotation| match rotation {
-                Rotation::Begun => "rotating; the next step is `switch`".to_owned(),
-                Rotation::Switched => "rotating; the next step is `finish`".to_owned(),
-            }));
-            all.push(found);
-        }
-        all.extend(
-            leaves
-                .iter()
-                .map(|leaf| Self::of_leaf(folder, leaf, within)),
-        );
-        Ok(all)
-    }
-
-    fn of_leaf(folder: &Folder, leaf: &Leaf, within: Duration) -> Self {
-        let (name, ca) = (&leaf.request.name, leaf.request.role.ca());
-        let path = folder.cert(name);
-        let note = match leaf.revoked {
-            Some(at) => format!("revoked at {}", date(at.into())),
-            None if !path.exists() => {
-                format!(
-                    "not in the folder; expires at {}",
-                    date(leaf.not_after.into())
-                )
-            }
-            None => {
-                let checks = Checks {
-                    key: Some(folder.key(name)).filter(|key| key.exists()),
-                    cas: vec![folder.trust(ca)],
-                    crls: vec![folder.crl(ca)],
-                    host: None,
-                    within,
-                };
-                return Self::or_fault(&path, &checks);
-            }
-        };
-        let mut found = Self::named(&path);
-        found.notes.push(note);
-        if leaf.revoked.is_none() {
-            found.check_expiry(name, leaf.not_after.into(), within);
-        }
-        found
-    }
-
-    fn named(path: &Path) -> Self {
+    pub(crate) fn named(path: &Path) -> Self {
         Self {
             file: path.display().to_string(),
             ..Self::default()
         }
-    }
-
-    fn or_fault(path: &Path, checks: &Checks) -> Self {
-        Self::of_file(path, checks).unwrap_or_else(|error| Self {
-            faults: vec![format!("{error:#}")],
-            ..Self::named(path)
-        })
     }
 
     fn add_chain(&mut self, path: &Path, chain: &[CertificateDer], checks: &Checks) -> Result<()> {
@@ -193,7 +131,7 @@ impl Inspection {
         Ok(())
     }
 
-    fn check_expiry(&mut self, what: &str, at: i64, within: Duration) {
+    pub(crate) fn check_expiry(&mut self, what: &str, at: i64, within: Duration) {
         match u64::try_from(at - now()) {
             Err(_) => self.faults.push(format!("{what} expired at {}", date(at))),
             Ok(left) if left < within.as_secs() => {

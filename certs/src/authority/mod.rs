@@ -4,6 +4,7 @@
 //! opens one hop opens no other.
 
 mod batch;
+mod inspect;
 mod ledger;
 mod receipt;
 mod request;

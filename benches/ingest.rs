@@ -9,8 +9,8 @@ use std::io::{BufWriter, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use backend::format::View;
 use harness::{Folder, Redis, Run, everyhop};
+use inventory::format::View;
 
 const ROUNDS: usize = 3;
 const CASES: [&str; 5] = [
@@ -98,7 +98,7 @@ fn write_file(path: &str, records: usize, locations: usize, format: &str) {
 
 /// What `ingest` sends to an empty store: a transaction of two HSETs for each SKU.
 fn write_commands(file: &str, path: &str) {
-    let inventory = backend::ingest::read(file.as_ref(), &Default::default()).unwrap();
+    let inventory = inventory::read(file.as_ref(), &Default::default()).unwrap();
     let mut commands = BufWriter::new(File::create(path).unwrap());
     for sku in inventory.catalogue.skus() {
         let mut transaction = redis::pipe();

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-pub use backend::ingest::Args;
-use backend::ingest::Ingest;
+pub use ingest::Args;
+use ingest::Ingest;
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let as_json = args.json;

@@ -1,13 +1,10 @@
-//! The inventory API of everyhop, its stores and ingest.
+//! The inventory API of everyhop, and its stores.
 //!
 //! A request goes from `http` through `query` to `store`, and comes back as pieces of a JSON array.
 
 mod budget;
-pub mod format;
 mod http;
-pub mod ingest;
 mod metrics;
-pub mod nodes;
 mod query;
 mod server;
 mod store;

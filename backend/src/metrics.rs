@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use everyhop_redis::Address;
 use prometheus::{
     Gauge, GaugeVec, Histogram, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
     PullingGauge,
@@ -9,7 +10,6 @@ use prometheus::{
 use service::metrics::{self, register};
 
 use crate::budget;
-use crate::nodes::Address;
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::register);
 

@@ -7,9 +7,8 @@ use std::sync::LazyLock;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
+use inventory::format::{MAX_LOCATIONS, MAX_NAME_BYTES, MAX_SKUS, View};
 use percent_encoding::percent_decode;
-
-use crate::format::{MAX_LOCATIONS, MAX_NAME_BYTES, MAX_SKUS, View};
 
 /// The place of a SKU in its query.
 pub type SkuIndex = u16;

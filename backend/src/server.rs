@@ -9,6 +9,8 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use arc_swap::ArcSwap;
 use certs::Policy;
+use everyhop_redis::{Dialer, RedisArgs};
+use inventory::{Catalogue, FileArgs, Inventory, Skipped};
 use service::hops::{Direction, Hop, Tally};
 use service::{
     Client, Door, Endpoint, ListenArgs, Loader, Phase, ProcessArgs, Refusal, Server, change, units,
@@ -16,9 +18,7 @@ use service::{
 
 use crate::budget;
 use crate::http::{self, Api, Limits};
-use crate::ingest::{self, Catalogue, FileArgs, Inventory, Skipped};
 use crate::metrics::METRICS;
-use crate::nodes::{Dialer, RedisArgs};
 use crate::store::Store;
 use crate::store::redis::{Deployment, ReadFrom, Router};
 
@@ -228,7 +228,7 @@ impl Source {
                     "--inventory needs a file, which a reload can read again"
                 );
                 loader.files.watch(path);
-                let Inventory { catalogue, skipped } = ingest::read(path, &args.columns)?;
+                let Inventory { catalogue, skipped } = inventory::read(path, &args.columns)?;
                 Ok(Self::Embedded(Arc::new(catalogue), skipped))
             }
             (None, false) => {

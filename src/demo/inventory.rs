@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use backend::ingest::{self, FileArgs};
 use bench::stack::Catalogue;
 use clap::{ArgMatches, Command, FromArgMatches};
+use inventory::FileArgs;
 
 /// The load asks for this many SKUs at most.
 const SKUS: usize = 2000;
@@ -31,7 +31,7 @@ impl Args {
             "{} is not a regular file, and the demo reads it more than once; save it to one",
             file.display()
         );
-        let catalogue = ingest::read(&file, &self.reading.args)?.catalogue;
+        let catalogue = inventory::read(&file, &self.reading.args)?.catalogue;
         let stocked = catalogue
             .skus()
             .filter(|sku| sku.records().next().is_some());

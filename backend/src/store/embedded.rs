@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use inventory::{Catalogue, Record};
+
 use crate::budget;
-use crate::ingest::{Catalogue, Record};
 use crate::query::{Query, SkuIndex};
 
 pub struct Fetch {

@@ -6,8 +6,9 @@ pub mod redis;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use inventory::Catalogue;
+
 use crate::budget;
-use crate::ingest::Catalogue;
 use crate::query::Query;
 
 /// A worker's way to the records.

@@ -1,6 +1,7 @@
 //! The commands of the request path, written straight into a connection's output.
 
-use crate::format::KEY_PREFIX;
+use inventory::format::KEY_PREFIX;
+
 use crate::query::{Query, SkuIndex};
 
 pub const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";

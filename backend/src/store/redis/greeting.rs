@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
+use everyhop_redis::{Address, Socket};
 use redis::{Cmd, cmd};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -12,7 +13,6 @@ use super::session::{
     Node, Session, is_in_sync, predates_field_expiry, says_replica, warn_uncached,
 };
 use super::{Deployment, ReadFrom};
-use crate::nodes::{Address, Socket};
 
 /// Succeeds only for a node that may be read now.
 pub async fn greet(

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
+use everyhop_redis::{Address, CONNECT_TIMEOUT, Socket};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
@@ -16,7 +17,6 @@ use super::Deployment;
 use super::greeting::greet;
 use super::session::Session;
 use crate::metrics::NodeMetrics;
-use crate::nodes::{Address, CONNECT_TIMEOUT, Socket};
 use crate::store::Fault;
 
 pub const PROBE_INTERVAL: Duration = Duration::from_millis(200);

@@ -6,12 +6,12 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use everyhop_redis::Address;
 use smallvec::SmallVec;
 
 use super::cache::Entry;
 use super::records::Records;
 use crate::budget::{self, Held};
-use crate::nodes::Address;
 use crate::query::{Query, SkuIndex};
 use crate::store::Fault;
 

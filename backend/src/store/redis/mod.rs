@@ -28,7 +28,7 @@ pub use fetch::Fetch;
 pub use router::Router;
 
 use crate::metrics::NodeMetrics;
-use crate::nodes::{Dialer, Discovery, Topology};
+use everyhop_redis::{Dialer, Discovery, Topology};
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 const SHORTEST_REFRESH_GAP: Duration = Duration::from_millis(100);

@@ -6,15 +6,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use everyhop_redis::Address;
 use fastrand::Rng;
+use inventory::format::split_key;
 
 use super::cache::{Cache, MAX_AGE, Room};
 use super::lookup::{Lookup, Retry};
 use super::scanner::Scanner;
 use super::session::{Node, Session};
-use crate::format::split_key;
 use crate::metrics::METRICS;
-use crate::nodes::Address;
 use crate::query::Query;
 
 const SKUS: usize = 3;

@@ -6,6 +6,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use everyhop_redis::{Address, Topology};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
@@ -13,7 +14,6 @@ use tokio::time::{sleep, timeout};
 use super::link::{Link, PROBE_INTERVAL};
 use super::lookup::Lookup;
 use super::{Deployment, ReadFrom};
-use crate::nodes::{Address, Topology};
 use crate::query::Query;
 
 /// How often the deadlines of waiting requests are looked at.

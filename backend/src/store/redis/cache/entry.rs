@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use inventory::format::View;
 use smallvec::SmallVec;
 
 use super::Slot;
 use super::lookout::Watch;
-use crate::format::View;
 use crate::metrics::METRICS;
 use crate::store::redis::records::Records;
 

@@ -21,7 +21,7 @@ use lookout::Lookout;
 pub use lookout::{Duty, WATCH_LIFE, Watch};
 
 use super::records::Records;
-use crate::format::View;
+use inventory::format::View;
 
 /// Redis does not announce `SWAPDB`, an expired field or a changed ACL. They show after this long,
 /// when an entry is renewed or refilled.

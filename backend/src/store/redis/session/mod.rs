@@ -17,10 +17,10 @@ use super::cache::{Cache, Entry, Plan};
 use super::commands;
 use super::lookup::{Lookup, Retry};
 use super::scanner::Scanner;
-use crate::format::View;
 use crate::metrics::METRICS;
-use crate::nodes::Address;
 use crate::query::SkuIndex;
+use everyhop_redis::Address;
+use inventory::format::View;
 
 /// Sending this much of a slot map costs a node about as much as one read.
 const SLOT_MAP_BYTES_PER_READ: usize = 1024;

@@ -4,10 +4,11 @@ use std::mem::take;
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
+use everyhop_redis::Address;
+use inventory::format::split_key;
+
 use super::{Expected, News, Read, Session};
-use crate::format::split_key;
 use crate::metrics::METRICS;
-use crate::nodes::Address;
 use crate::store::Fault;
 use crate::store::redis::cache::Entry;
 use crate::store::redis::lookup::Retry;

@@ -3,13 +3,13 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 
+use everyhop_redis::Address;
 use futures_util::{StreamExt, stream};
 use indicatif::ProgressBar;
 
 use super::link::{Approach, Link};
 use super::plan::{Changes, Goal};
 use super::setback::Setback;
-use crate::nodes::Address;
 
 /// Roughly the bytes of one batch: small enough that other clients of Redis hardly wait for it.
 const BATCH_WEIGHT: usize = 64 << 10;

@@ -1,10 +1,10 @@
 //! The slot map: which nodes hold which SKUs.
 
 use anyhow::{Context, Result, ensure};
+use inventory::format::{SLOTS, slot};
 use redis::Value;
 
 use super::Address;
-use crate::format::{SLOTS, slot};
 
 const UNASSIGNED: u16 = u16::MAX;
 

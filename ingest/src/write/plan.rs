@@ -2,11 +2,10 @@
 
 use std::ops::AddAssign;
 
+use inventory::format::View;
+use inventory::{Record, Sku};
 use redis::{Cmd, Pipeline, Value};
 use serde::Serialize;
-
-use crate::format::View;
-use crate::ingest::{Record, Sku};
 
 /// Records, by what became of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]

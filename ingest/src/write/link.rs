@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
+use everyhop_redis::{Address, Dialer};
+use inventory::format::View;
 use redis::aio::MultiplexedConnection;
 use redis::{Pipeline, Value};
 
 use super::plan::{Changes, Goal};
 use super::setback::Setback;
-use crate::format::View;
-use crate::nodes::{Address, Dialer};
 
 /// How long a node may take over one batch.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use indicatif::ProgressBar;
+use inventory::read::{FileArgs, Inventory, Lines, Objects, Renderer, decode, open};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::Summary;
-use super::read::{FileArgs, Inventory, Lines, Objects, Renderer, decode, open};
 use super::write::Writer;
 
 const READ_BYTES: usize = 1 << 20;

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use everyhop_redis::RedisArgs;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use inventory::Catalogue;
+use inventory::read::{FileArgs, read_with_progress};
 
-use super::read::{FileArgs, read_with_progress};
 use super::write::{Goal, Settings, Writer};
-use super::{Catalogue, Summary, follow};
-use crate::nodes::RedisArgs;
+use super::{Summary, follow};
 
 const RESUME: &str =
     "the load is incomplete; no SKU is half-written, and running it again finishes it";

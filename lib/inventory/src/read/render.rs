@@ -10,8 +10,8 @@ use super::cell::{Cell, Place, is_total, quoted};
 use super::layout::{Layout, Stock};
 use super::quantity::{self, Mark, Quantities};
 use super::{FileArgs, Inventory, MAX_RECORD_BYTES, json};
+use crate::catalogue::{Builder, Keep, Record};
 use crate::format::View;
-use crate::ingest::catalogue::{Builder, Keep, Record};
 
 /// Keeps every count of the catalogue well within 32 bits.
 const MAX_RECORDS: usize = 1_000_000_000;

@@ -91,7 +91,7 @@ impl Catalogue {
     }
 
     /// The SKU at a position of [`Self::skus`].
-    pub(super) fn sku(&self, id: u32) -> Sku<'_> {
+    pub fn sku(&self, id: u32) -> Sku<'_> {
         let (start, end) = (self.starts[id as usize], self.starts[id as usize + 1]);
         Sku {
             catalogue: self,
@@ -107,7 +107,7 @@ impl<'a> Sku<'a> {
     }
 
     /// Its position in [`Catalogue::skus`].
-    pub(super) fn id(self) -> u32 {
+    pub fn id(self) -> u32 {
         self.id
     }
 
@@ -126,7 +126,7 @@ impl<'a> Sku<'a> {
     }
 
     /// The records and the removals, ordered by location.
-    pub(super) fn mentions(self) -> impl ExactSizeIterator<Item = Record<'a>> {
+    pub fn mentions(self) -> impl ExactSizeIterator<Item = Record<'a>> {
         let catalogue = self.catalogue;
         self.entries
             .iter()
@@ -153,12 +153,12 @@ impl<'a> Record<'a> {
         &self.catalogue.blocks[entry.block as usize][offset as usize..][..len as usize]
     }
 
-    pub(super) fn is_removal(self) -> bool {
+    pub fn is_removal(self) -> bool {
         self.entry.full_len == 0
     }
 
     /// How many records were added to the builder before this one.
-    pub(super) fn serial(self) -> usize {
+    pub fn serial(self) -> usize {
         self.entry.serial as usize
     }
 }

@@ -21,8 +21,8 @@ pub use plan::{Changes, Goal};
 use setback::{Patience, Setback};
 use share::{Backlog, Progress, work_through};
 
-use super::Catalogue;
-use crate::nodes::{Address, Dialer, Discovery, RedisArgs, Topology};
+use everyhop_redis::{Address, Dialer, Discovery, RedisArgs, Topology};
+use inventory::Catalogue;
 
 pub struct Settings {
     pub redis: RedisArgs,

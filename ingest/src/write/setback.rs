@@ -3,9 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
+use everyhop_redis::Address;
 use redis::Value;
-
-use crate::nodes::Address;
 
 /// How long the load of a file goes on without progress. A Cluster fails over in about 20 s.
 const FILE_PATIENCE: Duration = Duration::from_secs(30);

@@ -2,11 +2,11 @@
 
 use anyhow::{Result, anyhow};
 use foldhash::HashSet;
+use inventory::Catalogue;
+use inventory::format::{KEY_PREFIX, split_key};
 
 use super::Writer;
 use super::setback::Setback;
-use crate::format::{KEY_PREFIX, split_key};
-use crate::ingest::Catalogue;
 
 pub struct Census {
     /// How many SKUs Redis holds.

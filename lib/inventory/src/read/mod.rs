@@ -21,8 +21,8 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::ProgressBar;
 
 pub use args::FileArgs;
-pub(super) use json::{Lines, Objects};
-pub(super) use render::Renderer;
+pub use json::{Lines, Objects};
+pub use render::Renderer;
 pub use render::Skipped;
 
 use super::Catalogue;
@@ -44,7 +44,7 @@ pub fn read(path: &Path, args: &FileArgs) -> Result<Inventory> {
     read_with_progress(path, args, &ProgressBar::hidden())
 }
 
-pub(super) fn read_with_progress(
+pub fn read_with_progress(
     path: &Path,
     args: &FileArgs,
     progress: &ProgressBar,
@@ -52,7 +52,7 @@ pub(super) fn read_with_progress(
     parse(progress.wrap_read(open(path)?), args).with_context(|| name(path))
 }
 
-pub(super) fn open(path: &Path) -> Result<Box<dyn Read + Send>> {
+pub fn open(path: &Path) -> Result<Box<dyn Read + Send>> {
     if path == "-" {
         return Ok(Box::new(io::stdin()));
     }
@@ -104,7 +104,7 @@ fn parse(mut source: impl Read, args: &FileArgs) -> Result<Inventory> {
 }
 
 /// Yields UTF-8 without a byte-order mark. Invalid bytes pass, to be reported with their line.
-pub(super) fn decode<R: Read>(source: R, args: &FileArgs) -> impl Read + use<R> {
+pub fn decode<R: Read>(source: R, args: &FileArgs) -> impl Read + use<R> {
     let encoding = args.encoding.filter(|&named| named != encoding_rs::UTF_8);
     DecodeReaderBytesBuilder::new()
         .encoding(encoding)

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
+use inventory::format::View;
+use inventory::read::{Inventory, Skipped};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::read::{Inventory, Skipped};
 use super::write::Changes;
-use crate::format::View;
 
 #[derive(Default, Serialize)]
 pub struct Summary {

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
 use certs::authority::{
-    Change, Folder, Host, KeySource, KeyType, Receipt, Renewal, Request, Revocation, Role, Step,
+    self, Command, Folder, Host, KeySource, KeyType, Renewal, Request, Revocation, Role, Step,
 };
 use certs::inspect::{Checks, Inspection};
 use rustls::pki_types::ServerName;
@@ -42,11 +42,23 @@ enum Action {
 
 #[derive(clap::Args)]
 struct Init {
-    /// The folder to fill; nothing in it is overwritten
+    /// A new or empty folder
     dir: PathBuf,
-    /// A name or address that clients dial, beside localhost, 127.0.0.1 and ::1
+    /// A name or address of the proxy, beside localhost, 127.0.0.1 and ::1
+    #[arg(long = "proxy-host", value_name = "NAME", value_delimiter = ',', num_args = 1..)]
+    proxy_hosts: Vec<Host>,
+    /// A name or address of the backend
+    #[arg(long = "backend-host", value_name = "NAME", value_delimiter = ',', num_args = 1..)]
+    backend_hosts: Vec<Host>,
+    /// A name or address of Redis
+    #[arg(long = "redis-host", value_name = "NAME", value_delimiter = ',', num_args = 1..)]
+    redis_hosts: Vec<Host>,
+    /// A name or address that all three share, so that each can pose as the others there
     #[arg(long = "host", value_name = "NAME", value_delimiter = ',', num_args = 1..)]
-    hosts: Vec<Host>,
+    shared_hosts: Vec<Host>,
+    /// How long the certificates last, up to 397d [default: 365d]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    lifetime: Option<Duration>,
     /// The kind of key, for the CAs too
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     key_type: KeyType,
@@ -82,7 +94,7 @@ struct Renew {
     /// The certificates to renew [default: all that are not revoked]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
-    /// Renew only those that expire this soon, as a daily job would
+    /// Renew only those that expire this soon or whose files are broken, as a daily job would
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     within: Option<Duration>,
     /// How long they last [default: as long as before]
@@ -137,24 +149,22 @@ struct Inspect {
 }
 
 pub fn run(Args { action, json }: Args) -> Result<ExitCode> {
-    let now = SystemTime::now();
-    let (change, leaves, dir) = match action {
-        Action::Init(args) => {
-            let (leaves, _) = Folder::init(&args.dir, &args.hosts, args.key_type)?.list()?;
-            (Change::Init, leaves, args.dir)
-        }
-        Action::Issue(args) => {
-            let leaf = Folder::at(&args.dir).issue(&args.request().map_err(usage)?, now)?;
-            (Change::Issue, vec![leaf], args.dir)
-        }
+    let execute = |command: Command, dir: &PathBuf| {
+        command.execute(&Folder::at(dir), SystemTime::now(), |report| match json {
+            true => writeln!(std::io::stdout(), "{:#}", report.json()),
+            false => writeln!(std::io::stdout(), "{report}"),
+        })
+    };
+    match action {
+        Action::Init(args) => execute(Command::Init(args.options().map_err(usage)?), &args.dir)?,
+        Action::Issue(args) => execute(Command::Issue(args.request().map_err(usage)?), &args.dir)?,
         Action::Renew(args) => {
             let renewal = Renewal {
                 names: args.names,
                 within: args.within,
                 lifetime: args.lifetime,
             };
-            let leaves = Folder::at(&args.dir).renew(&renewal, now)?;
-            (Change::Renew, leaves, args.dir)
+            execute(Command::Renew(renewal), &args.dir)?;
         }
         Action::Revoke(args) => {
             let revocation = match args.name {
@@ -162,25 +172,27 @@ pub fn run(Args { action, json }: Args) -> Result<ExitCode> {
                 Some(name) => Revocation::Name(name),
                 None => Revocation::Serial(args.serial.unwrap_or_default()),
             };
-            let leaves = Folder::at(&args.dir).revoke(&revocation, now)?;
-            (Change::Revoke, leaves, args.dir)
+            execute(Command::Revoke(revocation), &args.dir)?;
         }
-        Action::Rotate(args) => {
-            let leaves = Folder::at(&args.dir).rotate(args.step, now)?;
-            (Change::Rotate(args.step), leaves, args.dir)
-        }
+        Action::Rotate(args) => execute(Command::Rotate(args.step), &args.dir)?,
         Action::Inspect(args) => return args.run(json),
-    };
-    let receipt = Receipt {
-        folder: Folder::at(dir),
-        change,
-        leaves,
-    };
-    match json {
-        true => writeln!(std::io::stdout(), "{:#}", receipt.json())?,
-        false => writeln!(std::io::stdout(), "{receipt}")?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+impl Init {
+    fn options(&self) -> Result<authority::Init> {
+        let options = authority::Init {
+            shared_hosts: self.shared_hosts.clone(),
+            proxy_hosts: self.proxy_hosts.clone(),
+            backend_hosts: self.backend_hosts.clone(),
+            redis_hosts: self.redis_hosts.clone(),
+            lifetime: self.lifetime,
+            key_type: self.key_type,
+        };
+        options.requests().iter().try_for_each(Request::validate)?;
+        Ok(options)
+    }
 }
 
 impl Issue {

@@ -3,7 +3,8 @@
 set -eu
 cd /run/certs
 
-[ -e authority/ca.pem ] || everyhop certs init authority >/dev/null
+# This is the last certificate that init writes.
+[ -e authority/redis-client.pem ] || everyhop certs init authority >/dev/null
 
 # Each server has its own name, so that none can pose as another.
 issue() {

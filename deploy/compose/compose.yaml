@@ -56,6 +56,7 @@ services:
       - /run/everyhop/inventory.csv
       - --redis=rediss://redis:6379
       - --redis-ca=/run/everyhop/certs/ca.pem
+      - --redis-crl=/run/everyhop/certs/ca.crl
       - --redis-cert=/run/everyhop/certs/redis-client.pem
       - --redis-key=/run/everyhop/certs/redis-client.key
     volumes:

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use harness::{Folder, Output, Run, command, everyhop};
+use serde_json::{Value, json};
 
 /// Each identity that `init` makes, and the CA that verifies it.
 pub const STANDARD: [(&str, &str); 6] = [
@@ -69,6 +70,31 @@ impl Certs {
     pub fn keep(&self, name: &str, copy: &str) {
         self.0
             .write(&format!("{copy}.pem"), self.read(&format!("{name}.pem")));
+    }
+
+    pub fn copy(&self) -> Self {
+        let copy = Self::empty();
+        let line = format!("cp -a {} {}", self.0.path("."), copy.0.path("."));
+        command(&line).run().success();
+        copy
+    }
+
+    pub fn file_names(&self) -> Vec<String> {
+        let paths = self.snapshot().into_keys();
+        let root = self.0.path("");
+        paths
+            .map(|path| path.display().to_string().replace(&root, ""))
+            .collect()
+    }
+
+    /// What does not vary between two runs of the same commands.
+    pub fn state(&self) -> Value {
+        let ledger: Value =
+            serde_json::from_str(&self.read("authority/ledger.json")).expect("JSON");
+        let leaves = ledger["leaves"].as_array().expect("leaves").iter();
+        let leaves = leaves.map(|l| json!([l["name"], l["generation"], l["revoked"].is_null()]));
+        let cas = self.read("ca.pem").matches("BEGIN").count();
+        json!([ledger["rotation"], cas, leaves.collect::<Value>()])
     }
 
     pub fn snapshot(&self) -> BTreeMap<PathBuf, Vec<u8>> {

@@ -249,8 +249,8 @@ fn a_certificate_that_every_client_would_refuse_is_not_served() {
         .write("inventory.csv", "sku,location,quantity\nA,L,1\n");
     let early = Request::new("early", Role::Server, vec!["a.test".parse().unwrap()]);
     let tomorrow = SystemTime::now() + Duration::from_secs(24 * 60 * 60);
-    authority::Folder::at(certs.0.root())
-        .issue(&early, tomorrow)
+    authority::Command::Issue(early)
+        .execute(&authority::Folder::at(certs.0.root()), tomorrow, |_| Ok(()))
         .unwrap();
     for (name, cause) in [
         ("client", "not issued for a server"),

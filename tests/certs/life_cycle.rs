@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use certs::authority::{Folder, Request, Role};
+use certs::authority::{Command, Folder, Request, Role};
+use harness::wait_until;
 
 use crate::folder::{Certs, assert_says};
 
@@ -212,6 +213,51 @@ fn a_rotation_trusts_both_cas_until_it_finishes() {
 }
 
 #[test]
+fn each_new_list_has_a_higher_number_even_from_a_restored_ledger() {
+    let certs = Certs::init("");
+    let number = || {
+        let said = certs.openssl("crl -noout -crlnumber -in ca.crl").success();
+        u64::from_str_radix(said.trim().trim_start_matches("crlNumber=0x"), 16).unwrap()
+    };
+    let assert_rises = |line: &str| {
+        let before = number();
+        certs.run(line).success();
+        assert!(number() > before, "{line}");
+    };
+    let backup = certs.read("authority/ledger.json");
+    assert_rises("revoke . proxy");
+    certs.0.write("authority/ledger.json", backup);
+    wait_until("the clock to pass the number", || {
+        certs::now().cast_unsigned() > number()
+    });
+    assert_rises("revoke . backend");
+    assert_says(&certs.verify("backend", "ca", "").failure(2), "revoked");
+    assert_rises("rotate . begin");
+    certs.run("rotate . switch").success();
+    assert_rises("rotate . finish");
+}
+
+#[test]
+fn a_format_1_ledger_keeps_its_meaning() {
+    let certs = Certs::init("");
+    let ledger = r#"{
+      "format": 1, "ca_key_type": "p256", "generation": 1, "rotation": null, "crl_number": 2,
+      "leaves": [{
+        "name": "shop", "role": "server", "hosts": ["shop.test", "10.0.0.9"],
+        "lifetime": {"secs": 86400, "nanos": 0}, "key": {"generate": "rsa2048"},
+        "serial": "4a0b", "generation": 1, "not_after": 1700086400, "revoked": 1700000000
+      }]
+    }"#;
+    certs.0.write("authority/ledger.json", ledger);
+    certs.run("renew . shop").success();
+    certs.verify("shop", "ca", "-verify_ip 10.0.0.9").success();
+    assert_says(&certs.describe("shop"), "(2048 bit)");
+    let list = certs.openssl("crl -noout -text -in ca.crl").success();
+    assert_says(&list, "4A0B");
+    assert_says(&list, "Nov 14 22:13:20 2023");
+}
+
+#[test]
 fn commands_that_run_at_once_lose_nothing() {
     let certs = &Certs::init("");
     thread::scope(|scope| {
@@ -260,8 +306,8 @@ fn inspect_agrees_with_openssl_and_fails_on_each_fault() {
 
     let long_ago = SystemTime::now() - Duration::from_secs(400 * 86_400);
     let request = Request::new("late", Role::Client, Vec::new());
-    Folder::at(certs.0.root())
-        .issue(&request, long_ago)
+    Command::Issue(request)
+        .execute(&Folder::at(certs.0.root()), long_ago, |_| Ok(()))
         .unwrap();
     certs.run("revoke . client").success();
     for (line, fault) in [

@@ -91,7 +91,7 @@ impl Stack {
     }
 }
 
-fn redis(certs: &Certs, args: &str) -> Redis {
+pub fn redis(certs: &Certs, args: &str) -> Redis {
     let (pki, dir) = (Pki::new(), certs.0.root().display());
     // Later arguments replace the harness's own certificate.
     let args = format!(

@@ -47,7 +47,7 @@ fn every_metric_is_in_the_reference() {
 #[test]
 fn the_example_file_is_valid_beside_a_new_certificate_folder() {
     let folder = Folder::new();
-    everyhop(&format!("certs init {}", folder.path("certs")))
+    everyhop(&format!("certs init {}", folder.path("pki")))
         .run()
         .success();
     let (_, rest) = CONFIGURATION.split_once("```toml").unwrap();

@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use certs::authority::Folder;
+use certs::authority::{self, Folder, Init};
 use certs::{Files, Identity, Trust};
 use rustls::pki_types::ServerName;
 
@@ -83,8 +83,14 @@ impl Stack {
         catalogue: Option<Catalogue>,
     ) -> Result<Self> {
         let janitor = Janitor::hire()?;
+        let certs = Folder::at(janitor.folder.join("certs"));
+        let init = authority::Command::Init(Init {
+            key_type: options.stack.key_type,
+            ..Init::default()
+        });
+        init.execute(&certs, std::time::SystemTime::now(), |_| Ok(()))?;
         Ok(Self {
-            certs: Folder::init(janitor.folder.join("certs"), &[], options.stack.key_type)?,
+            certs,
             catalogue: catalogue.map_or_else(|| Catalogue::generate(&janitor.folder), Ok)?,
             options: options.clone(),
             placement: placement.clone(),

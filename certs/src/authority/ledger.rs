@@ -1,15 +1,15 @@
 //! The record of a folder's CAs and of all that they issued, and the rules for changing it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
-use super::{KeyType, Request, Revocation, Step};
+use super::command::{Revocation, Step};
+use super::folder::Folder;
+use super::request::{KeyType, Request};
 
-pub const FILE: &str = "ledger.json";
 const FORMAT: u32 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub struct Ledger {
     /// The set of CAs that signs. A rotation moves on to the next.
     pub generation: u32,
     pub rotation: Option<Rotation>,
-    /// Counts the changes to the revocation lists.
+    /// The number of the latest revocation lists.
     pub crl_number: u64,
     /// In the order of issue.
     pub leaves: Vec<Leaf>,
@@ -43,27 +43,9 @@ pub struct Leaf {
     /// In hex.
     pub serial: String,
     pub generation: u32,
-    pub not_after: Moment,
-    pub revoked: Option<Moment>,
-}
-
-/// A time, stored as seconds since 1970.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(into = "i64", try_from = "i64")]
-pub struct Moment(pub OffsetDateTime);
-
-impl From<Moment> for i64 {
-    fn from(moment: Moment) -> Self {
-        moment.0.unix_timestamp()
-    }
-}
-
-impl TryFrom<i64> for Moment {
-    type Error = time::error::ComponentRange;
-
-    fn try_from(seconds: i64) -> Result<Self, Self::Error> {
-        OffsetDateTime::from_unix_timestamp(seconds).map(Self)
-    }
+    /// Seconds since 1970, as is `revoked`.
+    pub not_after: i64,
+    pub revoked: Option<i64>,
 }
 
 impl Ledger {
@@ -78,11 +60,13 @@ impl Ledger {
         }
     }
 
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(folder: &Folder) -> Result<Self> {
         #[derive(Deserialize)]
         struct Header {
             format: u32,
         }
+        folder.ensure_initialized()?;
+        let path = &folder.ledger();
         let damaged = || format!("{} is damaged; restore it from a backup", path.display());
         let bytes =
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -112,6 +96,15 @@ impl Ledger {
         by_name.collect::<BTreeMap<_, _>>().into_values()
     }
 
+    /// The latest certificate of each name, unless it is revoked.
+    pub fn unrevoked(&self) -> impl Iterator<Item = &Leaf> {
+        self.latest().filter(|leaf| leaf.revoked.is_none())
+    }
+
+    pub fn issued_for(&self, request: &Request) -> Option<&Leaf> {
+        self.unrevoked().find(|leaf| leaf.request == *request)
+    }
+
     pub fn latest_named(&self, name: &str) -> Result<&Leaf> {
         let mut newest_first = self.leaves.iter().rev();
         let found = newest_first.find(|leaf| leaf.request.name == name);
@@ -122,57 +115,61 @@ impl Ledger {
         })
     }
 
+    /// Returns the certificates that were not revoked before.
     pub fn revoke(&mut self, revocation: &Revocation, now: OffsetDateTime) -> Result<Vec<Leaf>> {
-        let serials = self.serials(revocation)?;
+        let selected = self.select(revocation)?.into_iter();
+        let serials = BTreeSet::from_iter(selected.map(|leaf| leaf.serial.clone()));
         let mut revoked = Vec::new();
         for leaf in &mut self.leaves {
-            if serials.contains(&leaf.serial) && leaf.revoked.is_none() {
-                leaf.revoked = Some(Moment(now));
+            if leaf.revoked.is_none() && serials.contains(&leaf.serial) {
+                leaf.revoked = Some(now.unix_timestamp());
                 revoked.push(leaf.clone());
             }
-        }
-        if !revoked.is_empty() {
-            self.crl_number += 1;
         }
         Ok(revoked)
     }
 
-    fn serials(&self, revocation: &Revocation) -> Result<BTreeSet<String>> {
-        let named = |name: &str| -> BTreeSet<String> {
-            let leaves = self.leaves.iter().filter(|leaf| leaf.request.name == name);
-            leaves.map(|leaf| leaf.serial.clone()).collect()
-        };
+    pub fn select(&self, revocation: &Revocation) -> Result<Vec<&Leaf>> {
+        let leaves = self.leaves.iter();
         match revocation {
-            Revocation::Name(name) => self.latest_named(name).map(|_| named(name)),
-            Revocation::Superseded(name) => {
-                let mut serials = named(name);
-                serials.remove(&self.latest_named(name)?.serial);
-                Ok(serials)
+            Revocation::Name(name) | Revocation::Superseded(name) => {
+                self.latest_named(name)?;
+                let mut named = Vec::from_iter(leaves.filter(|leaf| leaf.request.name == *name));
+                if matches!(revocation, Revocation::Superseded(_)) {
+                    named.pop();
+                }
+                Ok(named)
             }
             Revocation::Serial(typed) => {
                 let serial = typed.trim().to_ascii_lowercase().replace(':', "");
                 let serial = serial
                     .trim_start_matches("serial=")
                     .trim_start_matches("0x");
+                let found = Vec::from_iter(leaves.filter(|leaf| leaf.serial == serial));
                 ensure!(
-                    self.leaves.iter().any(|leaf| leaf.serial == serial),
+                    !found.is_empty(),
                     "this folder issued no certificate with the serial number {typed:?}"
                 );
-                Ok([serial.to_owned()].into())
+                Ok(found)
             }
         }
     }
 
-    /// Moves a rotation on. `Switch` may be repeated, which mends an interrupted one.
+    /// Moves a rotation on. The latest step may be repeated.
     pub fn advance(&mut self, step: Step) -> Result<()> {
         match (self.rotation, step) {
-            (None, Step::Begin) => self.rotation = Some(Rotation::Begun),
+            (None | Some(Rotation::Begun), Step::Begin) => self.rotation = Some(Rotation::Begun),
             (Some(Rotation::Begun), Step::Switch) => {
                 self.rotation = Some(Rotation::Switched);
                 self.generation += 1;
             }
             (Some(Rotation::Switched), Step::Switch) => {}
-            (Some(Rotation::Switched), Step::Finish) => self.rotation = None,
+            (Some(Rotation::Switched), Step::Finish) => {
+                self.rotation = None;
+                self.leaves
+                    .retain(|leaf| leaf.generation == self.generation);
+            }
+            (None, Step::Finish) if self.generation > 1 => {}
             (None, _) => bail!("no rotation is under way; the first step is `begin`"),
             (Some(Rotation::Begun), _) => {
                 bail!("a rotation has begun and the old CAs still sign; the next step is `switch`")

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509CertificationRequest};
 use x509_parser::public_key::PublicKey;
 
-use super::{Ca, Role};
+use super::role::{Ca, Role};
 use crate::{Files, pem};
 
 const DAY: u64 = 24 * 60 * 60;
@@ -20,7 +20,7 @@ const DEFAULT_LIFETIME: Duration = Duration::from_secs(365 * DAY);
 /// Some TLS clients refuse a server certificate that lasts longer.
 const MAX_LIFETIME: Duration = Duration::from_secs(397 * DAY);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     /// The common name, and the name of the files.
     pub name: String,
@@ -30,7 +30,7 @@ pub struct Request {
     pub key: KeySource,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum KeySource {
     Generate(KeyType),
@@ -100,6 +100,10 @@ impl Request {
             })?;
         }
         Ok(())
+    }
+
+    pub(super) fn generates_key(&self) -> bool {
+        matches!(self.key, KeySource::Generate(_))
     }
 
     pub fn validate(&self) -> Result<()> {

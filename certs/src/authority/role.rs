@@ -49,6 +49,10 @@ impl Role {
         }
     }
 
+    pub(super) fn is_admitted_by_redis(self) -> bool {
+        matches!(self, Self::Redis | Self::RedisClient)
+    }
+
     pub(super) fn usages(self) -> Vec<ExtendedKeyUsagePurpose> {
         match self {
             Self::Server => vec![ServerAuth],

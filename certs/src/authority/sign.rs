@@ -12,7 +12,9 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use time::OffsetDateTime;
 
-use super::{Ca, Host, KeySource, KeyType, Leaf, Moment, Request};
+use super::ledger::Leaf;
+use super::request::{Host, KeySource, KeyType, Request};
+use super::role::Ca;
 
 const CA_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 /// Validity starts this much early, for peers whose clocks are behind.
@@ -93,23 +95,24 @@ impl Signer {
                 params.subject_alt_names.push(name);
             }
         }
-        let (cert, key_pem) = match &request.key {
+        let mut key_pem = None;
+        let cert = match &request.key {
             KeySource::Generate(key_type) => {
                 let key = generate_key(*key_type)?;
-                let cert = params.signed_by(&key, &self.issuer)?;
-                (cert, Some(key.serialize_pem()))
+                key_pem = Some(key.serialize_pem());
+                params.signed_by(&key, &self.issuer)?
             }
             KeySource::Public(info) => {
                 let key = SubjectPublicKeyInfo::from_der(&hex::decode(info)?)
                     .context("the key is not P-256, P-384, Ed25519 or RSA")?;
-                (params.signed_by(&key, &self.issuer)?, None)
+                params.signed_by(&key, &self.issuer)?
             }
         };
         let leaf = Leaf {
             request: request.clone(),
             serial: hex::encode(serial),
             generation: self.generation,
-            not_after: Moment(not_after),
+            not_after: not_after.unix_timestamp(),
             revoked: None,
         };
         let cert_pem = cert.pem();
@@ -126,10 +129,10 @@ impl Signer {
         let mut revoked_certs = Vec::new();
         for leaf in leaves {
             let is_ours = (leaf.request.role.ca(), leaf.generation) == (self.ca, self.generation);
-            if let Some(Moment(revocation_time)) = leaf.revoked.filter(|_| is_ours) {
+            if let Some(revoked) = leaf.revoked.filter(|_| is_ours) {
                 revoked_certs.push(RevokedCertParams {
                     serial_number: hex::decode(&leaf.serial)?.into(),
-                    revocation_time,
+                    revocation_time: OffsetDateTime::from_unix_timestamp(revoked)?,
                     reason_code: None,
                     invalidity_date: None,
                 });

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use harness::{Cluster, Pki, Port, Redis, Signal, poll, wait_for, wait_until};
 
 use crate::cache::grant_documented_acl;
+use crate::fault_proxy::Relay;
 use crate::fixture::{Backend, calls, info, key, numbers, record};
-use crate::relay::Relay;
 
 fn stock(cluster: &Cluster, sku: &str, quantity: u64) {
     cluster

@@ -2,8 +2,8 @@
 
 use harness::{Redis, Run, Signal, command, wait_until};
 
+use crate::fault_proxy::{Relay, Trap};
 use crate::fixture::{Backend, key, stock, stock_many, stocked};
-use crate::relay::{Relay, Trap};
 
 const LAST: &str = r#""sku":"LAST""#;
 

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use harness::{Client, Output, Pki, Redis, Server, curl, wait_for, wait_until};
 use serde_json::json;
 
-use crate::session::{Response, Session};
+use crate::http1::{Response, Session};
 
 pub struct Backend {
     server: Server,

@@ -4,10 +4,10 @@ use std::io::BufReader;
 
 use harness::{Client, ClientStream, Folder, Peer, Run, Signal, command, connect, wait_until};
 
+use crate::fault_proxy::{Relay, Trap};
 use crate::fixture::{Backend, stock_many, stocked};
+use crate::http1::Session;
 use crate::overload::preface;
-use crate::relay::{Relay, Trap};
-use crate::session::Session;
 
 /// Reads frames up to the first of this kind, and returns its payload.
 fn wait_for_frame(stream: &mut ClientStream, kind: u8) -> Vec<u8> {

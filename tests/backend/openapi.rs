@@ -3,9 +3,9 @@
 use harness::{Folder, Run, everyhop};
 use serde_json::Value;
 
+use crate::fault_proxy::{Relay, Trap};
 use crate::fixture::{Backend, key, numbers, stocked};
-use crate::relay::{Relay, Trap};
-use crate::session::Response;
+use crate::http1::Response;
 
 struct Spec(Value);
 

@@ -2,8 +2,8 @@
 
 use harness::{Client, H2load, Peer, Redis, resident_bytes, wait_until};
 
+use crate::fault_proxy::{Relay, Trap};
 use crate::fixture::{Backend, stock_many, stocked};
-use crate::relay::{Relay, Trap};
 
 /// One HTTP/2 frame.
 pub fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use harness::{Port, Redis, wait_until};
 
+use crate::fault_proxy::Relay;
 use crate::fixture::{Backend, calls, info, stock, stock_many};
-use crate::relay::Relay;
 
 const QUICK_SYNC: &str = "--repl-diskless-sync-delay 0";
 

@@ -13,9 +13,9 @@ use service::{Client, Phase, Stream};
 use tokio::io::{AsyncWriteExt, copy, sink};
 use tokio::time::{sleep, timeout};
 
-use super::activity::{Activity, Verdict};
-use super::routes::respond;
-use super::wire::Wire;
+use super::io::Wire;
+use super::respond::respond;
+use super::state::{Activity, Verdict};
 use super::{Api, Limits};
 use crate::metrics::METRICS;
 

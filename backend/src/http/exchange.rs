@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use hyper::{Method, Request, Uri, Version};
 
-use super::activity::Activity;
+use super::state::Activity;
 use crate::budget::Held;
 use crate::metrics::METRICS;
 

@@ -1,12 +1,12 @@
-//! The HTTP API. `routes` tells a request's life, and `connection` a connection's.
+//! The HTTP API. `respond` tells a request's life, and `connection` a connection's.
 
-mod activity;
 mod body;
 mod connection;
 mod exchange;
+mod io;
 mod problem;
-mod routes;
-mod wire;
+mod respond;
+mod state;
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;

@@ -1,11 +1,11 @@
 //! Makes Redis, standalone or Cluster, hold a catalogue. Every step compares before it writes,
 //! so any step can be repeated: after a redirect, an outage or an interrupted run.
 
-mod census;
-mod link;
+mod batches;
+mod connection;
+mod error;
+mod key_scan;
 mod plan;
-mod setback;
-mod share;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -16,10 +16,10 @@ use certs::{Files, Policy};
 use futures_util::future;
 use indicatif::ProgressBar;
 
-use link::Link;
+use batches::{Backlog, Progress, work_through};
+use connection::Link;
+use error::{Patience, Setback};
 pub use plan::{Changes, Goal};
-use setback::{Patience, Setback};
-use share::{Backlog, Progress, work_through};
 
 use everyhop_redis::{Address, Dialer, Discovery, RedisArgs, Topology};
 use inventory::Catalogue;

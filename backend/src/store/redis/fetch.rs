@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::lookup::{Lookup, Retry};
+use super::request::{Lookup, Retry};
 use super::router::Router;
 use crate::budget;
 use crate::query::{Query, SkuIndex};

@@ -3,16 +3,16 @@
 
 mod cache;
 mod commands;
+mod connection;
 mod fetch;
-mod greeting;
-mod link;
-mod lookup;
 #[cfg(test)]
 mod model;
 mod records;
+mod request;
 mod router;
 mod scanner;
 mod session;
+mod setup;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use inventory::format::split_key;
 
 use super::cache::{Cache, MAX_AGE, Room};
-use super::lookup::{Lookup, Retry};
+use super::request::{Lookup, Retry};
 use super::scanner::Scanner;
 use super::session::{Node, Session};
 use crate::metrics::METRICS;

@@ -11,8 +11,8 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::link::{Link, PROBE_INTERVAL};
-use super::lookup::Lookup;
+use super::connection::{Link, PROBE_INTERVAL};
+use super::request::Lookup;
 use super::{Deployment, ReadFrom};
 use crate::query::Query;
 

@@ -5,10 +5,10 @@ mod cell;
 mod delimited;
 mod json;
 mod layout;
+mod number_format;
 mod quantity;
-mod relay;
 mod render;
-mod spelling;
+mod render_thread;
 mod table;
 mod workbook;
 
@@ -94,7 +94,7 @@ fn parse(mut source: impl Read, args: &FileArgs) -> Result<Inventory> {
                 );
             }
             let text = BufReader::with_capacity(1 << 16, head.as_slice().chain(text));
-            relay::relay(&mut renderer, |rows| match json::starts(&head) {
+            render_thread::relay(&mut renderer, |rows| match json::starts(&head) {
                 true => json::read(&head, text, args, rows),
                 false => delimited::read(&head, text, args, rows),
             })?;

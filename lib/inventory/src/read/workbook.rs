@@ -8,8 +8,8 @@ use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx};
 use super::FileArgs;
 use super::cell::{Cell, Kind, Place, quoted};
 use super::layout::Layout;
+use super::number_format::{Format, spell};
 use super::render::Renderer;
-use super::spelling::{Format, spell};
 use super::table::{HeaderSearch, MAX_TITLE_ROWS, Table};
 
 /// Excel's own limit.

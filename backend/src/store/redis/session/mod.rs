@@ -15,7 +15,7 @@ pub use replies::{is_in_sync, says_replica, warn_uncached};
 
 use super::cache::{Cache, Entry, Plan};
 use super::commands;
-use super::lookup::{Lookup, Retry};
+use super::request::{Lookup, Retry};
 use super::scanner::Scanner;
 use crate::metrics::METRICS;
 use crate::query::SkuIndex;

@@ -11,8 +11,8 @@ use super::{Expected, News, Read, Session};
 use crate::metrics::METRICS;
 use crate::store::Fault;
 use crate::store::redis::cache::Entry;
-use crate::store::redis::lookup::Retry;
 use crate::store::redis::records::Records;
+use crate::store::redis::request::Retry;
 use crate::store::redis::scanner::{Malformed, Reply, copy_usual_records};
 
 const COMPLAINT_GAP: Duration = Duration::from_secs(1);

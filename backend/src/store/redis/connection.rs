@@ -14,8 +14,8 @@ use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
 use super::Deployment;
-use super::greeting::greet;
 use super::session::Session;
+use super::setup::greet;
 use crate::metrics::NodeMetrics;
 use crate::store::Fault;
 

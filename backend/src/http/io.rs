@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use service::Stream;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::activity::Activity;
+use super::state::Activity;
 use crate::budget::Held;
 
 const BATCH_BYTES: usize = 128 << 10;

@@ -6,7 +6,7 @@ use inventory::Catalogue;
 use inventory::format::{KEY_PREFIX, split_key};
 
 use super::Writer;
-use super::setback::Setback;
+use super::error::Setback;
 
 pub struct Census {
     /// How many SKUs Redis holds.

@@ -7,9 +7,9 @@ use everyhop_redis::Address;
 use futures_util::{StreamExt, stream};
 use indicatif::ProgressBar;
 
-use super::link::{Approach, Link};
+use super::connection::{Approach, Link};
+use super::error::Setback;
 use super::plan::{Changes, Goal};
-use super::setback::Setback;
 
 /// Roughly the bytes of one batch: small enough that other clients of Redis hardly wait for it.
 const BATCH_WEIGHT: usize = 64 << 10;

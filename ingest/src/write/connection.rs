@@ -8,8 +8,8 @@ use inventory::format::View;
 use redis::aio::MultiplexedConnection;
 use redis::{Pipeline, Value};
 
+use super::error::Setback;
 use super::plan::{Changes, Goal};
-use super::setback::Setback;
 
 /// How long a node may take over one batch.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);

@@ -14,10 +14,10 @@ use hyper::{Method, Request, Response, StatusCode, Version};
 use service::Phase;
 
 use super::Api;
-use super::activity::Activity;
 use super::body::Body;
 use super::exchange::Exchange;
 use super::problem::Problem;
+use super::state::Activity;
 use crate::budget;
 use crate::metrics::METRICS;
 use crate::query::Query;

@@ -43,11 +43,15 @@ fn main() {
 
 fn load(records: usize, locations: usize, format: &str) {
     let folder = Folder::new();
-    let (file, commands) = (folder.path("stock"), folder.path("commands"));
+    let file = folder.path("stock");
+    let commands = folder.path("commands");
     write_file(&file, records, locations, format);
     write_commands(&file, &commands);
 
-    let (mut piped, mut first, mut again, mut peak) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    let mut piped = Vec::new();
+    let mut first = Vec::new();
+    let mut again = Vec::new();
+    let mut peak = 0;
     for _ in 0..ROUNDS {
         let redis = Redis::plain();
         let mut pipe = Command::new("redis-cli");
@@ -83,8 +87,10 @@ fn write_file(path: &str, records: usize, locations: usize, format: &str) {
     }
     let skus = records / locations;
     for row in 0..records {
-        let (sku, location) = (row % skus * 7_919, row / skus);
-        let (quantity, price) = (random.u32(..500), random.u32(1..200));
+        let sku = row % skus * 7_919;
+        let location = row / skus;
+        let quantity = random.u32(..500);
+        let price = random.u32(1..200);
         match format {
             "csv" => writeln!(file, "SKU-{sku:010},store-{location:03},{quantity},{price}.90"),
             _ => writeln!(
@@ -137,7 +143,8 @@ fn measure(command: &mut Command) -> (Duration, u64) {
 fn follow() {
     let redis = Redis::plain();
     let mut process = everyhop(&format!("ingest - --follow {}", redis.flags())).start();
-    let (mut feed, mut reader) = (process.take_stdin(), redis.connection());
+    let mut feed = process.take_stdin();
+    let mut reader = redis.connection();
     let mut update = |quantity: u32| {
         let record = format!(r#"{{"sku":"A","location":"L","quantity":{quantity}}}"#);
         std::thread::sleep(Duration::from_millis(1));

@@ -1,6 +1,7 @@
 //! The backend's metrics. The request path touches only handles that were looked up beforehand.
 
-use std::sync::LazyLock;
+use std::collections::BTreeMap;
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use everyhop_redis::Address;
 use prometheus::{
@@ -13,10 +14,12 @@ use crate::budget;
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::register);
 
+/// How many [`NodeMetrics`] exist for each node.
+static NODE_HANDLES: Mutex<BTreeMap<[String; 1], usize>> = Mutex::new(BTreeMap::new());
+
 pub struct Metrics {
     requests: IntCounterVec,
     requests_ok: IntCounter,
-    pub in_flight: IntGauge,
     pub computed: Histogram,
     pub delivered: Histogram,
     pub response_bytes: IntCounter,
@@ -26,7 +29,6 @@ pub struct Metrics {
     pub cache_hits: IntCounter,
     pub cache_misses: IntCounter,
     pub cache_fences: IntCounter,
-    pub cache_renewals: IntCounter,
     pub cache_invalidations: IntCounter,
     pub cache_bytes: IntGauge,
     pub redirects: IntCounter,
@@ -37,8 +39,9 @@ pub struct Metrics {
     node_round_trip: GaugeVec,
 }
 
-/// The series of one Redis node, which every worker's link to it shares.
+/// A handle to the series of one Redis node. They are removed when the last handle is dropped.
 pub struct NodeMetrics {
+    node: [String; 1],
     pub connections: IntGauge,
     pub commands: IntCounter,
     pub errors: IntCounter,
@@ -52,14 +55,22 @@ impl Metrics {
         let counter = |name, help| metrics::counter(&full(name), help);
         let counters = |name, label, help| metrics::counters(&full(name), help, &[label]);
         let gauge = |name, help| metrics::gauge(&full(name), help);
-        let clock =
+        let histogram =
             |name, help| metrics::timings(&full(name), help, &[]).with_label_values::<&str>(&[]);
-        let held = Box::new(|| budget::held() as f64);
-        register(PullingGauge::new(
-            full("buffered_bytes"),
+        let pulled = |name, help, read: fn() -> usize| {
+            let read = Box::new(move || read() as f64);
+            register(PullingGauge::new(full(name), help, read));
+        };
+        pulled(
+            "buffered_bytes",
             "Bytes held for requests and answers in flight",
-            held,
-        ));
+            budget::used_bytes,
+        );
+        pulled(
+            "requests_in_flight",
+            "Requests that have arrived and are not yet delivered",
+            budget::requests_in_flight,
+        );
         let requests = counters(
             "requests_total",
             "status",
@@ -68,15 +79,11 @@ impl Metrics {
         Self {
             requests_ok: requests.with_label_values(&["200"]),
             requests,
-            in_flight: gauge(
-                "requests_in_flight",
-                "Requests that have arrived and are not yet delivered",
-            ),
-            computed: clock(
+            computed: histogram(
                 "computed_seconds",
                 "Time to compute an answer, without any wait for the client",
             ),
-            delivered: clock(
+            delivered: histogram(
                 "delivered_seconds",
                 "Time from a request's headers until its last byte was written",
             ),
@@ -99,19 +106,15 @@ impl Metrics {
             cache_hits: counter("cache_hits_total", "SKUs served from the cache"),
             cache_misses: counter(
                 "cache_misses_total",
-                "SKUs that the cache had to leave to Redis",
+                "SKUs that were read from Redis while the cache was on",
             ),
             cache_fences: counter(
                 "cache_fences_total",
                 "Round trips that proved cache entries current",
             ),
-            cache_renewals: counter(
-                "cache_renewals_total",
-                "Old cache entries that were checked instead of read again",
-            ),
             cache_invalidations: counter(
                 "cache_invalidations_total",
-                "Changes that Redis announced",
+                "Invalidation messages from Redis",
             ),
             cache_bytes: gauge("cache_bytes", "Bytes that the cache holds"),
             redirects: counter("redis_redirects_total", "MOVED and ASK replies"),
@@ -134,7 +137,7 @@ impl Metrics {
             node_round_trip: register(GaugeVec::new(
                 Opts::new(
                     full("redis_round_trip_seconds"),
-                    "The latest probe of the node",
+                    "Round trip of the latest heartbeat to the node",
                 ),
                 &["node"],
             )),
@@ -153,14 +156,33 @@ impl Metrics {
 }
 
 impl NodeMetrics {
-    pub fn of(address: &Address) -> Self {
-        let node = &[address.to_string()];
+    pub fn new(address: &Address) -> Self {
+        let node = [address.to_string()];
+        let mut handles = NODE_HANDLES.lock().unwrap_or_else(PoisonError::into_inner);
+        *handles.entry(node.clone()).or_default() += 1;
         Self {
-            connections: METRICS.node_connections.with_label_values(node),
-            commands: METRICS.node_commands.with_label_values(node),
-            errors: METRICS.node_errors.with_label_values(node),
-            failures: METRICS.node_failures.with_label_values(node),
-            round_trip: METRICS.node_round_trip.with_label_values(node),
+            connections: METRICS.node_connections.with_label_values(&node),
+            commands: METRICS.node_commands.with_label_values(&node),
+            errors: METRICS.node_errors.with_label_values(&node),
+            failures: METRICS.node_failures.with_label_values(&node),
+            round_trip: METRICS.node_round_trip.with_label_values(&node),
+            node,
+        }
+    }
+}
+
+impl Drop for NodeMetrics {
+    fn drop(&mut self) {
+        let mut handles = NODE_HANDLES.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = handles.entry(self.node.clone()).or_insert(1);
+        *count -= 1;
+        if *count == 0 {
+            handles.remove(&self.node);
+            _ = METRICS.node_connections.remove_label_values(&self.node);
+            _ = METRICS.node_commands.remove_label_values(&self.node);
+            _ = METRICS.node_errors.remove_label_values(&self.node);
+            _ = METRICS.node_failures.remove_label_values(&self.node);
+            _ = METRICS.node_round_trip.remove_label_values(&self.node);
         }
     }
 }

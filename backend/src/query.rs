@@ -10,7 +10,9 @@ use hashbrown::hash_table::Entry;
 use inventory::format::{MAX_LOCATIONS, MAX_NAME_BYTES, MAX_SKUS, View};
 use percent_encoding::percent_decode;
 
-/// The place of a SKU in its query.
+use crate::span::{Span, slice};
+
+/// The position of a SKU in its query.
 pub type SkuIndex = u16;
 
 /// No SKU or location appears twice.
@@ -18,15 +20,14 @@ pub type SkuIndex = u16;
 pub struct Query {
     /// The decoded names, which the lists point into.
     text: Vec<u8>,
-    skus: Vec<Range<u32>>,
-    locations: Vec<Range<u32>>,
-    /// One for each location.
-    tags: Vec<u32>,
+    skus: Vec<Span>,
+    locations: Vec<Span>,
+    location_hashes: Vec<u32>,
     view: Option<View>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Invalid {
+pub enum QueryError {
     #[error("no SKU is named; add skus=A,B")]
     NoSku,
     #[error("the list of locations is empty; name one, or leave the parameter out to get all")]
@@ -51,7 +52,7 @@ pub enum Invalid {
 
 impl Query {
     /// Reads form-encoded parameters, and the SKU of `/v1/inventory/{sku}` if there is one.
-    pub fn parse(path_sku: Option<&str>, forms: &[&[u8]]) -> Result<Self, Invalid> {
+    pub fn parse(path_sku: Option<&str>, forms: &[&[u8]]) -> Result<Self, QueryError> {
         let mut query = Self::default();
         query.text.reserve(
             path_sku.map_or(0, str::len) + forms.iter().map(|form| form.len()).sum::<usize>(),
@@ -66,42 +67,35 @@ impl Query {
                 Some(at) => (&pair[..at], &pair[at + 1..]),
                 None => (pair, &[][..]),
             };
+            names_locations |= matches!(name, b"locations" | b"location");
             match name {
-                b"skus" | b"sku" if path_sku.is_some() => return Err(Invalid::SkuTwice),
-                b"skus" | b"sku" => {
-                    SKUS.add(&mut query.text, &mut query.skus, value, name == b"skus")?
-                }
-                b"locations" | b"location" => {
-                    names_locations = true;
-                    LOCATIONS.add(
-                        &mut query.text,
-                        &mut query.locations,
-                        value,
-                        name == b"locations",
-                    )?;
-                }
+                b"skus" | b"sku" if path_sku.is_some() => return Err(QueryError::SkuTwice),
+                b"skus" => SKUS.add_list(&mut query.text, &mut query.skus, value)?,
+                b"sku" => SKUS.add_one(&mut query.text, &mut query.skus, value)?,
+                b"locations" => LOCATIONS.add_list(&mut query.text, &mut query.locations, value)?,
+                b"location" => LOCATIONS.add_one(&mut query.text, &mut query.locations, value)?,
                 b"view" => query.set_view(value)?,
                 // Cache busters, such as jQuery's.
                 [b'_', ..] => {}
                 // Ignoring a misspelt filter would give a wrong answer that looks right.
-                _ => return Err(Invalid::UnknownParameter(excerpt(name))),
+                _ => return Err(QueryError::UnknownParameter(excerpt(name))),
             }
         }
         if let Some(sku) = path_sku {
             let start = query.text.len();
             query.text.extend(percent_decode(sku.as_bytes()));
-            str::from_utf8(&query.text[start..]).map_err(|_| Invalid::NotText)?;
+            str::from_utf8(&query.text[start..]).map_err(|_| QueryError::NotText)?;
             SKUS.push(&mut query.skus, start..query.text.len())?;
         }
         if query.skus.is_empty() {
-            return Err(Invalid::NoSku);
+            return Err(QueryError::NoSku);
         }
         if names_locations && query.locations.is_empty() {
-            return Err(Invalid::NoLocation);
+            return Err(QueryError::NoLocation);
         }
-        drop_repeats(&query.text, &mut query.skus);
-        drop_repeats(&query.text, &mut query.locations);
-        query.tags = query.locations().map(tag).collect();
+        remove_duplicates(&query.text, &mut query.skus);
+        remove_duplicates(&query.text, &mut query.locations);
+        query.location_hashes = query.locations().map(location_hash).collect();
         Ok(query)
     }
 
@@ -114,13 +108,13 @@ impl Query {
         slice(&self.text, &self.skus[usize::from(index)])
     }
 
-    /// None means all.
+    /// Empty when the query wants all locations.
     pub fn locations(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         self.locations.iter().map(|range| slice(&self.text, range))
     }
 
-    pub fn tagged_locations(&self) -> impl Iterator<Item = (u32, &[u8])> {
-        self.tags.iter().copied().zip(self.locations())
+    pub fn hashed_locations(&self) -> impl Iterator<Item = (u32, &[u8])> {
+        self.location_hashes.iter().copied().zip(self.locations())
     }
 
     pub fn is_filtered(&self) -> bool {
@@ -132,53 +126,60 @@ impl Query {
     }
 
     /// The memory that it holds, in bytes.
-    pub fn weight(&self) -> usize {
+    pub fn heap_bytes(&self) -> usize {
         self.text.capacity()
-            + (self.skus.capacity() + self.locations.capacity()) * size_of::<Range<u32>>()
-            + size_of_val(&*self.tags)
+            + (self.skus.capacity() + self.locations.capacity()) * size_of::<Span>()
+            + size_of_val(&*self.location_hashes)
     }
 
-    fn set_view(&mut self, name: &[u8]) -> Result<(), Invalid> {
-        let view = View::named(name).ok_or_else(|| Invalid::UnknownView(excerpt(name)))?;
+    fn set_view(&mut self, name: &[u8]) -> Result<(), QueryError> {
+        let view = View::named(name).ok_or_else(|| QueryError::UnknownView(excerpt(name)))?;
         match self.view.replace(view) {
-            Some(earlier) if earlier != view => Err(Invalid::TwoViews),
+            Some(earlier) if earlier != view => Err(QueryError::TwoViews),
             _ => Ok(()),
         }
     }
 }
 
-struct Names {
+/// One kind of name, and how many a query may have.
+struct NameKind {
     kind: &'static str,
     limit: usize,
 }
 
-const SKUS: Names = Names {
+const SKUS: NameKind = NameKind {
     kind: "SKU",
     limit: MAX_SKUS,
 };
-const LOCATIONS: Names = Names {
+const LOCATIONS: NameKind = NameKind {
     kind: "location",
     limit: MAX_LOCATIONS,
 };
 
-impl Names {
-    fn add(
+impl NameKind {
+    fn add_one(
         &self,
         text: &mut Vec<u8>,
-        list: &mut Vec<Range<u32>>,
+        list: &mut Vec<Span>,
         value: &[u8],
-        is_list: bool,
-    ) -> Result<(), Invalid> {
+    ) -> Result<(), QueryError> {
+        let start = text.len();
+        decode(value, text)?;
+        self.push(list, start..text.len())
+    }
+
+    fn add_list(
+        &self,
+        text: &mut Vec<u8>,
+        list: &mut Vec<Span>,
+        value: &[u8],
+    ) -> Result<(), QueryError> {
         let mut start = text.len();
-        decode(value, text);
+        decode(value, text)?;
         let decoded = &text[start..];
-        str::from_utf8(decoded).map_err(|_| Invalid::NotText)?;
-        if !is_list {
-            return self.push(list, start..text.len());
-        }
         list.reserve((memchr::memchr_iter(b',', decoded).count() + 1).min(self.limit));
         for name in decoded.split(|&byte| byte == b',') {
-            // A list that was read from a file brings its line breaks along.
+            // A list that was read from a file may have line breaks around its items.
             let is_break = |byte: &&u8| matches!(byte, b'\r' | b'\n');
             let first = name.iter().take_while(is_break).count();
             let end = name.len() - name[first..].iter().rev().take_while(is_break).count();
@@ -188,12 +189,12 @@ impl Names {
         Ok(())
     }
 
-    fn push(&self, list: &mut Vec<Range<u32>>, name: Range<usize>) -> Result<(), Invalid> {
+    fn push(&self, list: &mut Vec<Span>, name: Range<usize>) -> Result<(), QueryError> {
         let Self { kind, limit } = *self;
         match name.len() {
             0 => {}
-            length if length > MAX_NAME_BYTES => return Err(Invalid::TooLong { kind, length }),
-            _ if list.len() == limit => return Err(Invalid::TooMany { kind, limit }),
+            length if length > MAX_NAME_BYTES => return Err(QueryError::TooLong { kind, length }),
+            _ if list.len() == limit => return Err(QueryError::TooMany { kind, limit }),
             _ => list.push(name.start as u32..name.end as u32),
         }
         Ok(())
@@ -206,18 +207,23 @@ fn split(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
     ends.map(move |end| &text[std::mem::replace(&mut start, end + 1)..end])
 }
 
-fn decode(value: &[u8], text: &mut Vec<u8>) {
+/// Appends a form-encoded value to `text`.
+fn decode(value: &[u8], text: &mut Vec<u8>) -> Result<(), QueryError> {
+    let start = text.len();
     if memchr::memchr2(b'%', b'+', value).is_none() {
-        return text.extend_from_slice(value);
+        text.extend_from_slice(value);
+    } else {
+        for word in split(value, b'+') {
+            text.extend(percent_decode(word));
+            text.push(b' ');
+        }
+        text.pop();
     }
-    for word in split(value, b'+') {
-        text.extend(percent_decode(word));
-        text.push(b' ');
-    }
-    text.pop();
+    str::from_utf8(&text[start..]).map_err(|_| QueryError::NotText)?;
+    Ok(())
 }
 
-fn drop_repeats(text: &[u8], list: &mut Vec<Range<u32>>) {
+fn remove_duplicates(text: &[u8], list: &mut Vec<Span>) {
     if list.len() < 2 {
         return;
     }
@@ -239,15 +245,10 @@ fn drop_repeats(text: &[u8], list: &mut Vec<Range<u32>>) {
     });
 }
 
-/// Stands in for a location in a search, where comparing names would be most of the work.
-pub fn tag(location: &[u8]) -> u32 {
+/// Cache entries are searched by this hash, since comparing names would be most of the work.
+pub fn location_hash(location: &[u8]) -> u32 {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
     HASHER.hash_one(location) as u32
-}
-
-#[inline]
-pub fn slice<'a>(bytes: &'a [u8], range: &Range<u32>) -> &'a [u8] {
-    &bytes[range.start as usize..range.end as usize]
 }
 
 fn excerpt(text: &[u8]) -> String {
@@ -261,7 +262,7 @@ mod tests {
 
     use super::*;
 
-    fn parse(form: &str) -> Result<Query, Invalid> {
+    fn parse(form: &str) -> Result<Query, QueryError> {
         Query::parse(None, &[form.as_bytes()])
     }
 
@@ -304,28 +305,28 @@ mod tests {
         assert!(parse(&format!("sku={}", "x".repeat(256))).is_ok());
         assert!(matches!(
             parse(&format!("skus={}", list(MAX_SKUS + 1))),
-            Err(Invalid::TooMany { .. })
+            Err(QueryError::TooMany { .. })
         ));
         assert!(matches!(
             parse(&format!("sku={}", "x".repeat(257))),
-            Err(Invalid::TooLong { .. })
+            Err(QueryError::TooLong { .. })
         ));
     }
 
     #[test]
     fn mistakes_are_named() {
-        for (form, invalid) in [
-            ("skus=,", Invalid::NoSku),
-            ("skus=A&locations=", Invalid::NoLocation),
-            ("skus=%FF", Invalid::NotText),
-            ("skus=A&view=ful", Invalid::UnknownView("ful".into())),
-            ("skus=A&view=full&view=availability", Invalid::TwoViews),
+        for (form, error) in [
+            ("skus=,", QueryError::NoSku),
+            ("skus=A&locations=", QueryError::NoLocation),
+            ("skus=%FF", QueryError::NotText),
+            ("skus=A&view=ful", QueryError::UnknownView("ful".into())),
+            ("skus=A&view=full&view=availability", QueryError::TwoViews),
             (
                 "skus=A&locatoins=X",
-                Invalid::UnknownParameter("locatoins".into()),
+                QueryError::UnknownParameter("locatoins".into()),
             ),
         ] {
-            assert_eq!(parse(form).unwrap_err(), invalid);
+            assert_eq!(parse(form).unwrap_err(), error);
         }
     }
 

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use everyhop_redis::RedisArgs;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use inventory::Catalogue;
-use inventory::read::{FileArgs, read_with_progress};
+use inventory::{Catalogue, FileArgs, read_with_progress};
 
-use super::write::{Goal, Settings, Writer};
-use super::{Summary, follow};
+use crate::follow;
+use crate::summary::Summary;
+use crate::write::{Mode, RetryPolicy, Settings, Update, Writer};
 
 const RESUME: &str =
     "the load is incomplete; no SKU is half-written, and running it again finishes it";
@@ -63,7 +63,11 @@ impl Ingest {
             redis: args.redis.clone(),
             allow_plaintext: args.allow_plaintext,
             dry_run: args.dry_run,
-            endless: args.follow,
+            retry: if args.follow {
+                RetryPolicy::Forever
+            } else {
+                RetryPolicy::UntilStalled
+            },
         };
         let only_checks = args.dry_run && !args.replace && args.redis.redis.is_empty();
         let writer = (!only_checks).then(|| Writer::new(settings)).transpose()?;
@@ -71,8 +75,8 @@ impl Ingest {
     }
 
     pub fn run(mut self) -> Result<Summary> {
-        // A virtual machine hands its free huge pages back to the host. Getting them again took
-        // longer than reading a million records does.
+        // A virtual machine returns free huge pages to its host, and faulting them in again takes
+        // longer than reading a million records.
         #[cfg(target_os = "linux")]
         let _ = rustix::thread::disable_transparent_huge_pages(true);
 
@@ -119,16 +123,16 @@ async fn load(
     writer.connect().await?;
     let mut absent = Vec::new();
     if args.replace {
-        let census = writer.census(catalogue).await?;
-        summary.needs_yes = census.emptied * 2 > census.stored && !args.yes;
+        let scan = writer.scan_keys(catalogue).await?;
+        summary.needs_yes = scan.emptied * 2 > scan.stored && !args.yes;
         ensure!(
             !summary.needs_yes || args.dry_run,
             "--replace would remove {} of the {} SKUs in Redis, so nothing was written; \
              if the file is complete, add --yes",
-            census.emptied,
-            census.stored
+            scan.emptied,
+            scan.stored
         );
-        absent = census.absent;
+        absent = scan.absent;
     }
 
     let total = catalogue.skus().len() + absent.len();
@@ -137,15 +141,20 @@ async fn load(
         "{human_pos}/{human_len} SKUs",
         Some(total as u64),
     );
+    let mode = if args.replace {
+        Mode::Replace
+    } else {
+        Mode::Merge
+    };
     let loading = async {
-        writer.store(catalogue, args.replace, &bar).await?;
+        writer.write(catalogue, mode, &bar).await?;
         // Removals come last, so a SKU that was renamed is never missing under both names.
-        let removal = |number: usize| Goal {
-            name: &absent[number],
+        let removal = |index: usize| Update {
+            name: &absent[index],
             sku: None,
-            exclusive: true,
+            mode: Mode::Replace,
         };
-        writer.reach(absent.len(), removal, &bar).await
+        writer.apply(absent.len(), removal, &bar).await
     };
     match loading.await {
         Err(error) if !args.dry_run => Err(error).context(RESUME),

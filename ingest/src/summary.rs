@@ -3,16 +3,16 @@
 use std::fmt;
 
 use inventory::format::View;
-use inventory::read::{Inventory, Skipped};
+use inventory::{Inventory, Skipped};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::write::Changes;
+use crate::write::Changes;
 
 #[derive(Default, Serialize)]
 pub struct Summary {
     pub(super) dry_run: bool,
-    /// In the file. A feed counts a record or a SKU each time that it comes.
+    /// In the file. A feed counts a record or a SKU each time that it arrives.
     records: usize,
     skus: usize,
     /// Absent when there was no Redis to compare with.
@@ -64,7 +64,7 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let plural = |count| if count == 1 { "" } else { "s" };
-        let (records, skus) = (self.records, self.skus);
+        let Self { records, skus, .. } = *self;
         writeln!(
             f,
             "Read {records} record{} of {skus} SKU{}.",

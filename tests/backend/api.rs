@@ -12,7 +12,8 @@ const B_NYC: &str = r#"{"sku":"B","location":"NYC","quantity":2}"#;
 
 /// Runs `check` on the embedded store, on Redis, and on Redis with the cache cold and warm.
 fn on_every_store(check: impl Fn(&Backend)) {
-    let (folder, redis) = (Folder::new(), Redis::plain());
+    let folder = Folder::new();
+    let redis = Redis::plain();
     let file = folder.write("inventory.csv", INVENTORY);
     everyhop(&format!("ingest {file} {}", redis.flags()))
         .run()
@@ -26,7 +27,7 @@ fn on_every_store(check: impl Fn(&Backend)) {
     (0..3).for_each(|_| check(&cached));
 }
 
-/// The records of an answer as text, sorted, since SKUs come as they land.
+/// The records of an answer as text, sorted, since SKUs come as they arrive.
 fn sorted(body: &str) -> Vec<String> {
     let records: Vec<Box<serde_json::value::RawValue>> = serde_json::from_str(body).unwrap();
     let mut records: Vec<_> = records
@@ -97,7 +98,7 @@ fn names_may_hold_commas_braces_spaces_and_any_text() {
 fn a_form_saved_with_a_line_break_keeps_its_last_sku() {
     on_every_store(|backend| {
         assert_eq!(
-            backend.session().post("skus=missing,B\r\n").ok(),
+            backend.connect().post("skus=missing,B\r\n").ok(),
             format!("[{B_NYC}]")
         )
     });
@@ -107,13 +108,14 @@ fn a_form_saved_with_a_line_break_keeps_its_last_sku() {
 fn a_form_of_several_lines_is_refused_and_not_half_answered() {
     let redis = stocked();
     let backend = Backend::start(&redis.flags());
-    let detail = backend.session().post("skus=B,\nA\n").problem(400);
+    let detail = backend.connect().post("skus=B,\nA\n").problem(400);
     assert!(detail.contains("more than one line"), "{detail}");
 }
 
 #[test]
 fn a_refusal_reaches_an_http2_client_that_is_still_sending() {
-    let (folder, redis) = (Folder::new(), stocked());
+    let folder = Folder::new();
+    let redis = stocked();
     let backend = Backend::start(&redis.flags());
     let file = folder.write("long", "x".repeat(10 << 20));
     for (options, status) in [("", "413"), ("-H content-type:text/plain", "415")] {
@@ -160,13 +162,13 @@ fn a_bad_request_is_a_problem_that_names_its_cause() {
         ("DELETE", "/v1/inventory/A", 405, "GET"),
     ] {
         let detail = backend
-            .session()
+            .connect()
             .request(method, url, "", "")
             .problem(status);
         assert!(detail.contains(cause), "{url}: {detail}");
     }
     backend
-        .session()
+        .connect()
         .request(
             "POST",
             "/v1/inventory",
@@ -184,7 +186,7 @@ fn requests_are_served_up_to_the_limits_and_refused_past_them() {
     let backend = Backend::start(&redis.flags());
     assert_eq!(
         backend
-            .session()
+            .connect()
             .post(&format!("skus={skus}"))
             .records()
             .len(),
@@ -192,7 +194,7 @@ fn requests_are_served_up_to_the_limits_and_refused_past_them() {
     );
     assert_eq!(
         backend
-            .session()
+            .connect()
             .post(&format!("skus=1,2&locations=L,{}", numbers(999)))
             .records()
             .len(),
@@ -200,23 +202,23 @@ fn requests_are_served_up_to_the_limits_and_refused_past_them() {
     );
     assert!(
         backend
-            .session()
+            .connect()
             .post(&format!("skus={skus},more"))
             .problem(400)
             .contains("10000")
     );
     assert!(
         backend
-            .session()
+            .connect()
             .post(&format!("skus=1&locations={}", numbers(1001)))
             .problem(400)
             .contains("1000")
     );
 
     // The length alone is enough: the body never comes.
-    let mut session = backend.session();
-    session.send_raw("POST /v1/inventory HTTP/1.1\r\nhost: x\r\ncontent-length: 10000000\r\n\r\n");
-    session.response().unwrap().problem(413);
+    let mut client = backend.connect();
+    client.send_raw("POST /v1/inventory HTTP/1.1\r\nhost: x\r\ncontent-length: 10000000\r\n\r\n");
+    client.response().unwrap().problem(413);
 
     for protocol in ["--http1.1", "--http2"] {
         let status = |url: &str| {

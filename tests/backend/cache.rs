@@ -11,9 +11,7 @@ use crate::fixture::{Backend, calls, info, key, record, stock, stock_many, stock
 pub fn grant_documented_acl(redis: &Redis) {
     let lines = include_str!("../../docs/redis.md").lines();
     for line in lines.filter(|line| line.starts_with("ACL SETUSER backend")) {
-        if !line.contains("hpttl") || has_field_expiry(redis) {
-            redis.query::<()>(&line.split(' ').collect::<Vec<_>>());
-        }
+        redis.query::<()>(&line.split(' ').collect::<Vec<_>>());
     }
 }
 
@@ -25,10 +23,6 @@ pub fn start_with_documented_acl(redis: &Redis) -> Backend {
     ))
 }
 
-pub fn has_field_expiry(redis: &Redis) -> bool {
-    redis.query::<Vec<redis::Value>>(&["COMMAND", "INFO", "HPTTL"]) != [redis::Value::Nil]
-}
-
 fn warm() -> (Redis, Backend) {
     let redis = stocked();
     let backend = Backend::start(&redis.flags());
@@ -36,7 +30,7 @@ fn warm() -> (Redis, Backend) {
     (redis, backend)
 }
 
-/// The promise for what Redis does not announce is a time, so these tests have to let it pass.
+/// What Redis never invalidates shows only after a second, so these tests have to let it pass.
 pub fn let_a_second_pass() {
     sleep(Duration::from_secs(1));
 }
@@ -46,17 +40,18 @@ fn hot_skus_spare_redis_most_reads() {
     let redis = Redis::plain();
     let url = format!("/v1/inventory?skus={}", stock_many(&redis, 50, 100));
     let backend = Backend::start(&redis.flags());
-    let mut session = backend.session();
-    (0..400).for_each(|_| assert_eq!(session.get(&url).records().len(), 50));
+    let mut client = backend.connect();
+    (0..400).for_each(|_| assert_eq!(client.get(&url).records().len(), 50));
     let reads = calls(&redis, "hvals") + calls(&redis, "hgetall");
     assert!(reads < 400 * 50 / 4, "{reads} reads");
     assert!(backend.count("cache_bytes") > 50 * 100);
 }
 
 #[test]
-fn every_announced_change_shows_in_the_next_answer() {
+fn every_invalidated_change_shows_in_the_next_answer() {
     let redis = Redis::plain();
-    let (key, two) = (key("A"), record("A", "L", 2));
+    let key = key("A");
+    let two = record("A", "L", 2);
     for (change, expected) in [
         (&["HSET", &key, "L", &two][..], Some(2)),
         (
@@ -98,8 +93,8 @@ fn a_key_with_a_ttl_is_not_kept() {
     let redis = stocked();
     redis.query::<()>(&["EXPIRE", &key("A"), "1000"]);
     let backend = Backend::start(&redis.flags());
-    let mut session = backend.session();
-    (0..50).for_each(|_| assert_eq!(session.get("/v1/inventory/A").records().len(), 1));
+    let mut client = backend.connect();
+    (0..50).for_each(|_| assert_eq!(client.get("/v1/inventory/A").records().len(), 1));
     assert_eq!(
         (
             backend.count("cache_hits_total"),
@@ -136,14 +131,14 @@ fn cold_and_missing_skus_are_not_tracked() {
     let backend = Backend::start(&redis.flags());
     assert_eq!(
         backend
-            .session()
+            .connect()
             .post(&format!("skus={skus}"))
             .records()
             .len(),
         1000
     );
     (0..20).for_each(|_| assert_eq!(backend.quantity("missing"), None));
-    // The note of recent SKUs is lossy, and may mistake one for another.
+    // The set of recently read SKUs is lossy, and may mistake one for another.
     assert!(
         info(&redis, "tracking_total_keys")
             .unwrap()
@@ -158,13 +153,13 @@ fn the_cache_stays_within_its_size_and_zero_turns_it_off() {
     let redis = Redis::plain();
     let form = format!("skus={}", stock_many(&redis, 500, 1000));
     let off = Backend::start(&format!("{} --cache-size 0", redis.flags()));
-    (0..3).for_each(|_| assert_eq!(off.session().post(&form).records().len(), 500));
+    (0..3).for_each(|_| assert_eq!(off.connect().post(&form).records().len(), 500));
     assert_eq!(info(&redis, "tracking_clients").unwrap(), "0");
 
     let small = Backend::start(&format!("{} --cache-size 64KiB --threads 2", redis.flags()));
-    let mut session = small.session();
+    let mut client = small.connect();
     wait_until("cache hits", || {
-        assert_eq!(session.post(&form).records().len(), 500);
+        assert_eq!(client.post(&form).records().len(), 500);
         assert!(small.count("cache_bytes") <= 64 << 10);
         small.count("cache_hits_total") > 100
     });
@@ -182,11 +177,11 @@ fn where_a_command_of_the_cache_is_refused_reads_are_direct_and_it_says_so_once(
         let redis = stocked();
         redis.query::<()>(&["ACL", "SETUSER", "default", refused]);
         let backend = Backend::start(&format!("{} --threads 2", redis.flags()));
-        let mut session = backend.session();
+        let mut client = backend.connect();
         for quantity in 0..20 {
             stock(&redis, "A", quantity / 5);
             assert_eq!(
-                session.get("/v1/inventory/A").records()[0]["quantity"],
+                client.get("/v1/inventory/A").records()[0]["quantity"],
                 quantity / 5,
                 "{refused}"
             );

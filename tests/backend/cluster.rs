@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use harness::{Cluster, Pki, Port, Redis, Signal, poll, wait_for, wait_until};
 
 use crate::cache::grant_documented_acl;
-use crate::fault_proxy::Relay;
+use crate::fault_proxy::FaultProxy;
 use crate::fixture::{Backend, calls, info, key, numbers, record};
 
 fn stock(cluster: &Cluster, sku: &str, quantity: u64) {
@@ -43,10 +43,10 @@ fn one_request_spans_every_slot_from_any_seed() {
         ),
     ] {
         let backend = Backend::start(&format!("{seeds} --threads 2"));
-        assert_eq!(backend.session().post(&form).records().len(), 1006);
+        assert_eq!(backend.connect().post(&form).records().len(), 1006);
         backend.wait_for_metric("everyhop_backend_redis_connections", 6);
         let redirects = backend.count("redis_redirects_total");
-        (0..4).for_each(|_| assert_eq!(backend.session().post(&form).records().len(), 1006));
+        (0..4).for_each(|_| assert_eq!(backend.connect().post(&form).records().len(), 1006));
         assert_eq!(
             backend.count("redis_redirects_total"),
             redirects,
@@ -99,7 +99,7 @@ fn every_node_gets_tls_a_client_certificate_and_the_acl_user() {
     backend.wait_for_metric("everyhop_backend_redis_connections", 6);
     assert_eq!(
         backend
-            .session()
+            .connect()
             .post(&format!("skus={}", numbers(30)))
             .records()
             .len(),
@@ -148,7 +148,8 @@ fn a_planned_failover_fails_no_read_and_serves_nothing_stale() {
         });
     }
     backend.warm("A");
-    let (successor, mut quantity) = (&cluster.nodes[primary + 3], 1);
+    let successor = &cluster.nodes[primary + 3];
+    let mut quantity = 1;
     let mut write_then_read = || {
         quantity += 1;
         stock(&cluster, "A", quantity);
@@ -208,17 +209,17 @@ fn reads_heal_once_the_replica_of_a_dead_or_frozen_primary_is_promoted() {
 fn a_nearer_replica_that_joins_is_used_and_makes_up_no_empty_answer() {
     let mut cluster = Cluster::plain();
     let primary = stock_replicated(&cluster);
-    // Announcing a slow relay's port moves the shard's first two nodes far away.
-    let _relays = [primary, primary + 3].map(|index| {
-        let relay = Relay::before(cluster.nodes[index].addr());
-        relay.delay(Duration::from_millis(30));
+    // Announcing a slow proxy's port moves the shard's first two nodes far away.
+    let _proxies = [primary, primary + 3].map(|index| {
+        let proxy = FaultProxy::before(cluster.nodes[index].addr());
+        proxy.delay(Duration::from_millis(30));
         cluster.nodes[index].query::<()>(&[
             "CONFIG",
             "SET",
             "cluster-announce-port",
-            &relay.addr().port().to_string(),
+            &proxy.addr().port().to_string(),
         ]);
-        relay
+        proxy
     });
     let backend = Backend::start(&format!(
         "{} --read-from nearest --cache-size 0",

@@ -68,9 +68,9 @@ fn hop_three_is_encrypted_verified_and_reported() {
 #[test]
 fn a_redis_that_does_not_verify_is_never_read() {
     let pki = Pki::new();
-    let stranger = Pki::new();
+    let untrusted = Pki::new();
     for (identity, cause) in [
-        (stranger.issue("redis"), "--redis-ca"),
+        (untrusted.issue("redis"), "--redis-ca"),
         (
             pki.leaf("misnamed").hosts(&["elsewhere.test"]).issue(),
             "--redis-name",
@@ -108,17 +108,18 @@ fn revoking_redis_closes_the_open_connection() {
         redis.flags(),
         pki.crl(&[])
     ));
-    let mut session = backend.session();
-    wait_until("an answer", || session.get("/v1/inventory/A").status == 200);
+    let mut client = backend.connect();
+    wait_until("an answer", || client.get("/v1/inventory/A").status == 200);
     pki.crl(&[&identity]);
     wait_for_error(&backend, "revoked");
-    wait_until("a refusal", || session.get("/v1/inventory/A").status == 503);
+    wait_until("a refusal", || client.get("/v1/inventory/A").status == 503);
     backend.wait_for_metric("everyhop_backend_redis_connections", 0);
 }
 
 #[test]
 fn a_wrong_password_is_named_and_a_new_one_needs_no_restart() {
-    let (pki, redis) = (Pki::new(), Redis::builder().password("right").start());
+    let pki = Pki::new();
+    let redis = Redis::builder().password("right").start();
     redis.query::<()>(&["HSET", &key("A"), "L", &record("A", "L", 1)]);
     let file = pki.folder.write("password", "wr0ng\n");
     let backend = Backend::unready(&format!(
@@ -180,4 +181,36 @@ fn a_connection_closed_while_idle_is_not_blamed_on_the_tls_settings() {
         "{}",
         backend.stderr()
     );
+}
+
+#[test]
+fn a_reload_to_another_redis_takes_the_old_one_out_of_the_metrics() {
+    let old = stocked();
+    let new = stocked();
+    let pki = Pki::new();
+    let write_config = |redis: &Redis| {
+        pki.folder
+            .write("backend.toml", format!("redis = [\"{}\"]\n", redis.url()))
+    };
+    let backend = Backend::start(&format!("--config {}", write_config(&old)));
+    let is_listed = |redis: &Redis| {
+        backend
+            .metrics()
+            .0
+            .contains(&format!("\"{}\"", redis.addr()))
+    };
+    assert!(is_listed(&old));
+    write_config(&new);
+    backend.reload();
+    wait_until("the series to change", || {
+        is_listed(&new) && !is_listed(&old)
+    });
+}
+
+#[test]
+fn a_server_without_auth_does_not_put_the_password_in_the_log() {
+    let redis = Redis::builder().args("--rename-command AUTH ''").start();
+    let backend = Backend::unready(&format!("--redis redis://:s3cret@{}", redis.addr()));
+    wait_for_error(&backend, "unknown command");
+    assert!(!backend.stderr().contains("s3cret"));
 }

@@ -2,48 +2,46 @@
 
 use harness::{Redis, Run, Signal, command, wait_until};
 
-use crate::fault_proxy::{Relay, Trap};
+use crate::fault_proxy::{Fault, FaultProxy};
 use crate::fixture::{Backend, key, stock, stock_many, stocked};
 
 const LAST: &str = r#""sku":"LAST""#;
 
-fn behind_a_relay(flags: &str) -> (Redis, Relay, Backend) {
+fn behind_a_proxy(flags: &str) -> (Redis, FaultProxy, Backend) {
     let redis = stocked();
     stock(&redis, "LAST", 2);
-    let relay = Relay::before(redis.addr());
-    let backend = Backend::start(&format!("{} {flags}", relay.flags()));
-    (redis, relay, backend)
+    let proxy = FaultProxy::before(redis.addr());
+    let backend = Backend::start(&format!("{} {flags}", proxy.flags()));
+    (redis, proxy, backend)
 }
 
 #[test]
 fn the_first_byte_leaves_before_the_last_redis_reply_arrives() {
-    let (_redis, relay, backend) = behind_a_relay("");
-    relay.trap(LAST, Trap::Hold);
-    let mut session = backend.session();
-    session.send("GET", "/v1/inventory?skus=A,LAST", "", "");
-    assert_eq!(session.head().unwrap().status, 200);
-    let first = session.chunk().unwrap();
+    let (_redis, proxy, backend) = behind_a_proxy("");
+    proxy.inject(LAST, Fault::Hold);
+    let mut client = backend.connect();
+    client.send("GET", "/v1/inventory?skus=A,LAST", "", "");
+    assert_eq!(client.head().unwrap().status, 200);
+    let first = client.chunk().unwrap();
     assert!(first.starts_with("[{") && !first.contains(LAST), "{first}");
 
-    relay.release();
+    proxy.release();
     let records: Vec<serde_json::Value> =
-        serde_json::from_str(&(first + &session.chunks().unwrap())).unwrap();
+        serde_json::from_str(&(first + &client.chunks().unwrap())).unwrap();
     assert_eq!(records.len(), 2);
 }
 
 #[test]
 fn a_failure_after_the_first_byte_is_an_error_to_the_client_on_every_protocol() {
-    let (redis, relay, backend) = behind_a_relay("--cache-size 0");
+    let (redis, proxy, backend) = behind_a_proxy("--cache-size 0");
     let plain = harness::Server::start(&format!(
         "backend --listen 127.0.0.1:0 --allow-plaintext --cache-size 0 --redis-timeout 30s {}",
-        relay.flags()
+        proxy.flags()
     ));
     redis.query::<()>(&["SET", &key("BAD"), "text"]);
     let path = "/v1/inventory?skus=A,LAST,BAD";
-    let (secure, clear) = (
-        format!("--cacert {} {}", backend.pki.ca, backend.url(path)),
-        format!("http://{}{path}", plain.addr()),
-    );
+    let secure = format!("--cacert {} {}", backend.pki.ca, backend.url(path));
+    let clear = format!("http://{}{path}", plain.addr());
     for request in [
         format!("--http1.0 --no-alpn {secure}"),
         format!("--http1.1 {secure}"),
@@ -51,11 +49,11 @@ fn a_failure_after_the_first_byte_is_an_error_to_the_client_on_every_protocol() 
         format!("--http1.0 {clear}"),
         format!("--http1.1 {clear}"),
     ] {
-        relay.trap(LAST, Trap::Hold);
+        proxy.inject(LAST, Fault::Hold);
         // curl's trace goes out line by line, unlike the body.
         let mut curl = command(&format!("curl -q --noproxy * -sS -v {request}")).start();
         curl.wait_for_line("< content-type: application/json");
-        relay.release();
+        proxy.release();
         let output = curl.finish();
         assert!(
             !output.status.success() && !output.stdout.ends_with(']'),
@@ -74,11 +72,11 @@ fn redis_dying_after_the_first_byte_aborts_the_stream() {
     let mut redis = Redis::plain();
     let skus = stock_many(&redis, 2000, 20_000);
     let backend = Backend::start(&format!("{} --redis-timeout 3s", redis.flags()));
-    let mut session = backend.session();
-    session.send_form(&format!("skus={skus}"));
-    assert_eq!(session.head().unwrap().status, 200);
+    let mut client = backend.connect();
+    client.send_form(&format!("skus={skus}"));
+    assert_eq!(client.head().unwrap().status, 200);
     redis.stop();
-    assert!(session.chunks().is_err());
+    assert!(client.chunks().is_err());
 }
 
 #[test]
@@ -125,23 +123,23 @@ fn redis_may_start_late_and_restart() {
 
 #[test]
 fn a_read_that_loses_its_connection_is_repeated_unseen() {
-    for trap in [Trap::Cut, Trap::Garble] {
-        let (_redis, relay, backend) = behind_a_relay("");
-        relay.trap(LAST, trap);
-        let mut session = backend.session();
-        session.send("GET", "/v1/inventory?skus=A,LAST", "", "");
+    for fault in [Fault::Cut, Fault::Corrupt] {
+        let (_redis, proxy, backend) = behind_a_proxy("");
+        proxy.inject(LAST, fault);
+        let mut client = backend.connect();
+        client.send("GET", "/v1/inventory?skus=A,LAST", "", "");
         wait_until("a lost connection", || {
             backend.count("redis_connection_failures_total") > 0
         });
-        relay.release();
-        assert_eq!(session.response().unwrap().records().len(), 2);
+        proxy.release();
+        assert_eq!(client.response().unwrap().records().len(), 2);
     }
 }
 
 #[test]
 fn a_cancelled_request_leaves_its_reply_to_nobody() {
-    let (_redis, relay, backend) = behind_a_relay("");
-    relay.trap(LAST, Trap::Hold);
+    let (_redis, proxy, backend) = behind_a_proxy("");
+    proxy.inject(LAST, Fault::Hold);
     let url = backend.url("/v1/inventory/LAST");
     let mut curl = command(&format!(
         "curl -q --noproxy * --http2 --cacert {} {url}",
@@ -152,11 +150,11 @@ fn a_cancelled_request_leaves_its_reply_to_nobody() {
     curl.kill();
     backend.wait_for_metric("everyhop_backend_requests_total{status=\"499\"}", 1);
 
-    let mut session = backend.session();
-    session.send("GET", "/v1/inventory/A", "", "");
+    let mut client = backend.connect();
+    client.send("GET", "/v1/inventory/A", "", "");
     backend.wait_for_metric("everyhop_backend_requests_in_flight", 1);
-    relay.release();
-    let records = session.response().unwrap().records();
+    proxy.release();
+    let records = client.response().unwrap().records();
     assert_eq!((records.len(), &records[0]["sku"]), (1, &"A".into()));
 }
 

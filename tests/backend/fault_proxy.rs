@@ -1,4 +1,4 @@
-//! A relay in front of a real Redis, which can delay, hold, cut or garble its replies.
+//! A TCP proxy in front of a real Redis, which can delay, hold, cut or corrupt its replies.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use harness::{Target, wait_until};
 
-pub struct Relay {
+pub struct FaultProxy {
     target: Target,
     rules: Arc<Mutex<Rules>>,
 }
@@ -17,27 +17,27 @@ pub struct Relay {
 struct Rules {
     redis: SocketAddr,
     delay: Duration,
-    trap: Option<(&'static str, Trap)>,
+    fault: Option<(&'static str, Fault)>,
 }
 
 /// What happens when the marker turns up in a reply. The bytes before it have been passed on.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Trap {
+pub enum Fault {
     Hold,
     Cut,
-    Garble,
+    Corrupt,
 }
 
-impl Relay {
+impl FaultProxy {
     pub fn before(redis: SocketAddr) -> Self {
         let rules = Arc::new(Mutex::new(Rules {
             redis,
             delay: Duration::ZERO,
-            trap: None,
+            fault: None,
         }));
         let shared = rules.clone();
         Self {
-            target: Target::tcp(move |client| relay(client, &shared)),
+            target: Target::tcp(move |client| forward(client, &shared)),
             rules,
         }
     }
@@ -59,19 +59,20 @@ impl Relay {
         self.rules.lock().unwrap().delay = delay;
     }
 
-    pub fn trap(&self, marker: &'static str, trap: Trap) {
-        self.rules.lock().unwrap().trap = Some((marker, trap));
+    pub fn inject(&self, marker: &'static str, fault: Fault) {
+        self.rules.lock().unwrap().fault = Some((marker, fault));
     }
 
     pub fn release(&self) {
-        self.rules.lock().unwrap().trap = None;
+        self.rules.lock().unwrap().fault = None;
     }
 }
 
-fn relay(mut client: TcpStream, rules: &Mutex<Rules>) -> io::Result<()> {
+fn forward(mut client: TcpStream, rules: &Mutex<Rules>) -> io::Result<()> {
     let current = || rules.lock().unwrap().clone();
     let mut redis = TcpStream::connect(current().redis)?;
-    let (mut from, mut to) = (client.try_clone()?, redis.try_clone()?);
+    let mut from = client.try_clone()?;
+    let mut to = redis.try_clone()?;
     client.set_nodelay(true)?;
     redis.set_nodelay(true)?;
     thread::spawn(move || {
@@ -80,21 +81,22 @@ fn relay(mut client: TcpStream, rules: &Mutex<Rules>) -> io::Result<()> {
     });
     let mut buffer = vec![0; 1 << 20];
     while let Ok(length @ 1..) = redis.read(&mut buffer) {
-        let (rules, mut bytes) = (current(), &buffer[..length]);
+        let rules = current();
+        let mut bytes = &buffer[..length];
         thread::sleep(rules.delay);
-        if let Some((marker, trap)) = rules.trap
+        if let Some((marker, fault)) = rules.fault
             && let Some(at) = bytes
                 .windows(marker.len())
                 .position(|window| window == marker.as_bytes())
         {
             client.write_all(&bytes[..at])?;
             bytes = &bytes[at..];
-            match trap {
-                Trap::Hold => wait_until("the release", || current().trap != rules.trap),
-                Trap::Garble => client.write_all(b"\r\n\r\n")?,
-                Trap::Cut => {}
+            match fault {
+                Fault::Hold => wait_until("the release", || current().fault != rules.fault),
+                Fault::Corrupt => client.write_all(b"\r\n\r\n")?,
+                Fault::Cut => {}
             }
-            if current().trap == Some((marker, Trap::Cut)) {
+            if current().fault == Some((marker, Fault::Cut)) {
                 break;
             }
         }

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use harness::{Client, Output, Pki, Redis, Server, curl, wait_for, wait_until};
 use serde_json::json;
 
-use crate::http1::{Response, Session};
+use crate::http1::{Http1Client, Response};
 
 pub struct Backend {
     server: Server,
@@ -14,7 +14,7 @@ pub struct Backend {
 }
 
 impl Backend {
-    /// Ready, and patient enough with Redis for a loaded machine unless `flags` set a timeout.
+    /// Ready, and with a Redis timeout long enough for a loaded machine unless `flags` set a timeout.
     #[track_caller]
     pub fn start(flags: &str) -> Self {
         let backend = Self::unready(flags);
@@ -41,15 +41,15 @@ impl Backend {
     }
 
     #[track_caller]
-    pub fn session(&self) -> Session {
-        Session(BufReader::new(
+    pub fn connect(&self) -> Http1Client {
+        Http1Client(BufReader::new(
             Client::new(&self.pki).connect(self.addr()).unwrap(),
         ))
     }
 
     #[track_caller]
     pub fn get(&self, url: &str) -> Response {
-        self.session().get(url)
+        self.connect().get(url)
     }
 
     pub fn url(&self, path: &str) -> String {
@@ -135,7 +135,8 @@ pub fn stocked() -> Redis {
 
 /// Stores SKUs `0` to `count - 1`, each with about `bytes` in one record, and returns their list.
 pub fn stock_many(redis: &Redis, count: usize, bytes: usize) -> String {
-    let (mut pipeline, padding) = (redis::pipe(), "x".repeat(bytes));
+    let mut pipeline = redis::pipe();
+    let padding = "x".repeat(bytes);
     for sku in 0..count {
         pipeline.hset(
             key(&sku.to_string()),

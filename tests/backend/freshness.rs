@@ -15,11 +15,10 @@ const READS_PER_ROUND: usize = 25;
 
 /// All writers share the SKUs, and each owns one location, so it knows what it must read there.
 fn write_then_read(backend: &Backend, nodes: &[Redis], writer: usize) {
-    let (mut redis, mut session) = (Redirected::to(nodes), backend.session());
-    let (mut rng, location) = (
-        fastrand::Rng::with_seed(writer as u64),
-        format!("L{writer}"),
-    );
+    let mut redis = Redirected::to(nodes);
+    let mut client = backend.connect();
+    let mut rng = fastrand::Rng::with_seed(writer as u64);
+    let location = format!("L{writer}");
     let mut skus: Vec<(usize, Option<String>)> = (0..SKUS).map(|sku| (sku, None)).collect();
     for round in 0..PAIRS / WRITERS / WRITES_PER_ROUND {
         for index in 0..READS_PER_ROUND {
@@ -31,7 +30,7 @@ fn write_then_read(backend: &Backend, nodes: &[Redis], writer: usize) {
         }
         let asked = &skus[..READS_PER_ROUND];
         let list: Vec<_> = asked.iter().map(|(sku, _)| sku.to_string()).collect();
-        let body = session
+        let body = client
             .get(&format!(
                 "/v1/inventory?skus={}&location={location}",
                 list.join(",")
@@ -61,10 +60,8 @@ fn assert_never_stale(nodes: &[Redis]) {
             scope.spawn(move || write_then_read(backend, nodes, writer));
         }
     });
-    let (hits, invalidations) = (
-        backend.count("cache_hits_total"),
-        backend.count("cache_invalidations_total"),
-    );
+    let hits = backend.count("cache_hits_total");
+    let invalidations = backend.count("cache_invalidations_total");
     assert!(
         hits > 5_000 && invalidations > 5_000,
         "the cache was hardly used: {hits} hits, {invalidations} invalidations"
@@ -89,7 +86,8 @@ fn no_stale_answer_during_a_reshard() {
         let keys = (0..SKUS).cycle().map(|sku| key(&sku.to_string()));
         // Each slot comes back, since a slot map in many fragments would turn the cache off.
         let there_and_back = |key: String| {
-            let (slot, home) = (cluster.slot(&key), cluster.first_home(&key));
+            let slot = cluster.slot(&key);
+            let home = cluster.first_home(&key);
             let pause = || thread::sleep(Duration::from_millis(50));
             for (from, to) in [(home, (home + 1) % 3), ((home + 1) % 3, home)] {
                 cluster.move_slot(slot, from, to, pause);

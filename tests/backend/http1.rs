@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use harness::{ClientStream, Peer};
 use serde_json::Value;
 
-pub struct Session(pub BufReader<ClientStream>);
+pub struct Http1Client(pub BufReader<ClientStream>);
 
 #[derive(Debug)]
 pub struct Response {
@@ -14,7 +14,7 @@ pub struct Response {
     pub body: String,
 }
 
-impl Session {
+impl Http1Client {
     #[track_caller]
     pub fn get(&mut self, url: &str) -> Response {
         self.request("GET", url, "", "")

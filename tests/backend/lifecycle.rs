@@ -4,9 +4,9 @@ use std::io::BufReader;
 
 use harness::{Client, ClientStream, Folder, Peer, Run, Signal, command, connect, wait_until};
 
-use crate::fault_proxy::{Relay, Trap};
+use crate::fault_proxy::{Fault, FaultProxy};
 use crate::fixture::{Backend, stock_many, stocked};
-use crate::http1::Session;
+use crate::http1::Http1Client;
 use crate::overload::preface;
 
 /// Reads frames up to the first of this kind, and returns its payload.
@@ -35,13 +35,14 @@ fn http2(backend: &Backend) -> ClientStream {
 #[test]
 fn a_drain_sends_goaway_finishes_requests_and_exits() {
     let redis = stocked();
-    let relay = Relay::before(redis.addr());
-    let mut backend = Backend::start(&format!("{} --cache-size 0", relay.flags()));
-    let (mut idle_http1, mut idle_http2, mut busy_http1) =
-        (backend.session(), http2(&backend), backend.session());
+    let proxy = FaultProxy::before(redis.addr());
+    let mut backend = Backend::start(&format!("{} --cache-size 0", proxy.flags()));
+    let mut idle_http1 = backend.connect();
+    let mut idle_http2 = http2(&backend);
+    let mut busy_http1 = backend.connect();
     idle_http1.get("/healthz").ok();
-    let _silent = backend.session();
-    relay.trap("quantity", Trap::Hold);
+    let _silent = backend.connect();
+    proxy.inject("quantity", Fault::Hold);
     busy_http1.send("GET", "/v1/inventory/A", "", "");
     let url = backend.url("/v1/inventory/A");
     let mut busy_http2 = command(&format!(
@@ -58,7 +59,7 @@ fn a_drain_sends_goaway_finishes_requests_and_exits() {
         "GOAWAY with NO_ERROR"
     );
     idle_http1.wait_for_close();
-    relay.release();
+    proxy.release();
     let response = busy_http1.response().unwrap();
     assert_eq!(response.header("connection"), Some("close"));
     assert_eq!(response.records().len(), 1);
@@ -85,9 +86,9 @@ fn an_old_connection_is_asked_to_leave() {
     let redis = stocked();
     let backend = Backend::start(&format!("{} --max-connection-age 300ms", redis.flags()));
     wait_for_frame(&mut http2(&backend), 7);
-    let mut session = backend.session();
+    let mut client = backend.connect();
     wait_until("a last response", || {
-        session.get("/v1/inventory/A").header("connection") == Some("close")
+        client.get("/v1/inventory/A").header("connection") == Some("close")
     });
 }
 
@@ -96,10 +97,10 @@ fn a_changed_inventory_file_is_served_and_a_broken_one_is_not() {
     let folder = Folder::new();
     let file = folder.write("inventory.csv", "sku,location,quantity\nA,L,1\n");
     let backend = Backend::start(&format!("--inventory {file}"));
-    let mut session = backend.session();
+    let mut client = backend.connect();
     folder.write("inventory.csv", "sku,location,quantity\nA,L,2\n");
     wait_until("the new quantity", || {
-        session.get("/v1/inventory/A").records()[0]["quantity"] == 2
+        client.get("/v1/inventory/A").records()[0]["quantity"] == 2
     });
     folder.write("inventory.csv", "sku,location,quantity\nA,L,many\n");
     wait_until("a complaint", || !backend.complaints().is_empty());
@@ -118,11 +119,11 @@ fn the_access_log_has_both_clocks_and_the_address_from_a_proxy_header() {
     socket
         .send(b"PROXY TCP4 192.0.2.7 192.0.2.1 5000 443\r\n")
         .unwrap();
-    let mut session = Session(BufReader::new(
+    let mut client = Http1Client(BufReader::new(
         Client::new(&backend.pki).handshake(socket).unwrap(),
     ));
-    session.get("/healthz").ok();
-    let body = session.get(&path).ok();
+    client.get("/healthz").ok();
+    let body = client.get(&path).ok();
 
     let line = backend.wait_for_log_where("a request", |line| line["message"] == "request");
     assert_eq!(
@@ -133,10 +134,8 @@ fn the_access_log_has_both_clocks_and_the_address_from_a_proxy_header() {
         (&line["status"], &line["skus"], &line["bytes"]),
         (&200.into(), &1000.into(), &body.len().into())
     );
-    let (computed, delivered) = (
-        line["computed_ms"].as_f64().unwrap(),
-        line["delivered_ms"].as_f64().unwrap(),
-    );
+    let computed = line["computed_ms"].as_f64().unwrap();
+    let delivered = line["delivered_ms"].as_f64().unwrap();
     assert!(0.0 < computed && computed <= delivered, "{line}");
     for metric in [
         "computed_seconds_count",

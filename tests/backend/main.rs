@@ -6,6 +6,7 @@ mod api;
 mod cache;
 mod cluster;
 mod connecting;
+mod debug_log;
 mod failures;
 mod fault_proxy;
 mod fixture;

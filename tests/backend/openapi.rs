@@ -3,7 +3,7 @@
 use harness::{Folder, Run, everyhop};
 use serde_json::Value;
 
-use crate::fault_proxy::{Relay, Trap};
+use crate::fault_proxy::{Fault, FaultProxy};
 use crate::fixture::{Backend, key, numbers, stocked};
 use crate::http1::Response;
 
@@ -103,7 +103,7 @@ impl Spec {
 /// Sends `form` as the operation takes it.
 fn call(backend: &Backend, path: &str, method: &str, sku: &str, form: &str) -> Response {
     match (method, path.contains("{sku}")) {
-        ("post", _) => backend.session().post(&format!("sku={sku}&{form}")),
+        ("post", _) => backend.connect().post(&format!("sku={sku}&{form}")),
         (_, true) => backend.get(&format!("{}?{form}", path.replace("{sku}", sku))),
         (_, false) => backend.get(&format!("{path}?sku={sku}&{form}")),
     }
@@ -111,7 +111,9 @@ fn call(backend: &Backend, path: &str, method: &str, sku: &str, form: &str) -> R
 
 #[test]
 fn every_operation_answers_as_described_within_its_stated_limits() {
-    let (spec, folder, redis) = (Spec::load(), Folder::new(), stocked());
+    let spec = Spec::load();
+    let folder = Folder::new();
+    let redis = stocked();
     let file = folder.write(
         "inventory.csv",
         "sku,location,quantity,price\n00123,NYC-1,7,19.90\n",
@@ -189,19 +191,20 @@ fn every_operation_answers_as_described_within_its_stated_limits() {
         "post",
         415,
         &backend
-            .session()
+            .connect()
             .request("POST", "/v1/inventory", "content-type: text/csv\r\n", "A"),
     );
 }
 
 #[test]
 fn every_failure_of_the_store_is_described() {
-    let (spec, mut redis) = (Spec::load(), stocked());
+    let spec = Spec::load();
+    let mut redis = stocked();
     redis.query::<()>(&["SET", &key("bad"), "text"]);
-    let relay = Relay::before(redis.addr());
+    let proxy = FaultProxy::before(redis.addr());
     let backend = Backend::start(&format!(
         "{} --redis-timeout 500ms --cache-size 0",
-        relay.flags()
+        proxy.flags()
     ));
     let check_all = |status, sku| {
         for (path, method, _) in spec
@@ -221,9 +224,9 @@ fn every_failure_of_the_store_is_described() {
         }
     };
     check_all(502, "bad");
-    relay.trap("quantity", Trap::Hold);
+    proxy.inject("quantity", Fault::Hold);
     check_all(504, "A");
-    relay.release();
+    proxy.release();
     redis.stop();
     check_all(503, "A");
     spec.check(

@@ -2,7 +2,7 @@
 
 use harness::{Client, H2load, Peer, Redis, resident_bytes, wait_until};
 
-use crate::fault_proxy::{Relay, Trap};
+use crate::fault_proxy::{Fault, FaultProxy};
 use crate::fixture::{Backend, stock_many, stocked};
 
 /// One HTTP/2 frame.
@@ -38,7 +38,9 @@ fn get(stream: u32, path: &str) -> Vec<u8> {
 
 /// Waits until the backend has stopped writing, and returns the most memory that it has used.
 fn peak_once_stalled(backend: &Backend, requests: u64) -> usize {
-    let (mut peak, mut commands, mut calm) = (0, 0, 0);
+    let mut peak = 0;
+    let mut commands = 0;
+    let mut calm = 0;
     wait_until("the responses to stall", || {
         peak = peak.max(resident_bytes(backend.pid()));
         let before = std::mem::replace(
@@ -62,10 +64,10 @@ fn fifty_clients_that_never_read_20_mb_hold_little_memory_and_delay_nobody() {
         let redis = stocked();
         let form = format!("skus={}", stock_many(&redis, count, bytes));
         let backend = Backend::start(&format!("{} --threads 2 --write-timeout 5m", redis.flags()));
-        let mut stalled: Vec<_> = (0..50).map(|_| backend.session()).collect();
+        let mut stalled: Vec<_> = (0..50).map(|_| backend.connect()).collect();
         stalled
             .iter_mut()
-            .for_each(|session| session.send_form(&form));
+            .for_each(|client| client.send_form(&form));
         assert!(peak_once_stalled(&backend, 50) < 150 << 20);
         assert_eq!(backend.quantity("A"), Some(1));
         assert_eq!(
@@ -87,13 +89,13 @@ fn unread_answers_for_one_huge_sku_leave_room_for_the_others() {
     let redis = stocked();
     stock_many(&redis, 1, 20_000_000);
     let backend = Backend::start(&format!("{} --write-timeout 5m", redis.flags()));
-    let mut stalled: Vec<_> = (0..50).map(|_| backend.session()).collect();
+    let mut stalled: Vec<_> = (0..50).map(|_| backend.connect()).collect();
     stalled
         .iter_mut()
-        .for_each(|session| session.send("GET", "/v1/inventory/0", "", ""));
+        .for_each(|client| client.send("GET", "/v1/inventory/0", "", ""));
     let statuses: Vec<_> = stalled
         .iter_mut()
-        .map(|session| session.head().unwrap().status)
+        .map(|client| client.head().unwrap().status)
         .collect();
     assert!(statuses.contains(&200) && statuses.iter().all(|status| [200, 503].contains(status)));
     let resident = resident_bytes(backend.pid()) >> 20;
@@ -127,7 +129,7 @@ fn a_client_that_reads_nothing_is_closed() {
     let redis = Redis::plain();
     let path = format!("/v1/inventory?skus={}", stock_many(&redis, 1000, 40_000));
     let backend = Backend::start(&format!("{} --write-timeout 200ms", redis.flags()));
-    let mut http1 = backend.session();
+    let mut http1 = backend.connect();
     http1.send("GET", &path, "", "");
     let mut http2 = Client::new(&backend.pki)
         .alpn(&["h2"])
@@ -149,7 +151,8 @@ fn unfinished_headers_unfinished_bodies_and_idle_connections_are_closed() {
         "{} --request-timeout 300ms --idle-timeout 5m",
         redis.flags()
     ));
-    let (mut headers, mut body) = (backend.session(), backend.session());
+    let mut headers = backend.connect();
+    let mut body = backend.connect();
     headers.send_raw("GET /healthz HTTP/1.1\r\nhost:");
     body.send_raw("POST /v1/inventory HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\nskus=");
     headers.wait_for_close();
@@ -159,7 +162,7 @@ fn unfinished_headers_unfinished_bodies_and_idle_connections_are_closed() {
         "{} --request-timeout 300ms --idle-timeout 300ms",
         redis.flags()
     ));
-    backend.session().wait_for_close();
+    backend.connect().wait_for_close();
     let mut http2 = Client::new(&backend.pki)
         .alpn(&["h2"])
         .connect(backend.addr())
@@ -175,26 +178,26 @@ fn unfinished_headers_unfinished_bodies_and_idle_connections_are_closed() {
 #[test]
 fn past_the_request_limit_comes_a_503_but_health_checks_pass() {
     let redis = stocked();
-    let relay = Relay::before(redis.addr());
+    let proxy = FaultProxy::before(redis.addr());
     let backend = Backend::start(&format!(
         "{} --max-requests 2 --cache-size 0",
-        relay.flags()
+        proxy.flags()
     ));
-    relay.trap("quantity", Trap::Hold);
-    let mut waiting = [backend.session(), backend.session()];
+    proxy.inject("quantity", Fault::Hold);
+    let mut waiting = [backend.connect(), backend.connect()];
     waiting
         .iter_mut()
-        .for_each(|session| session.send("GET", "/v1/inventory/A", "", ""));
+        .for_each(|client| client.send("GET", "/v1/inventory/A", "", ""));
     backend.wait_for_metric("everyhop_backend_requests_in_flight", 2);
 
     let refused = backend.get("/v1/inventory/A");
     assert_eq!(refused.header("retry-after"), Some("1"));
     refused.problem(503);
     backend.get("/readyz").ok();
-    relay.release();
+    proxy.release();
     waiting
         .iter_mut()
-        .for_each(|session| assert_eq!(session.response().unwrap().status, 200));
+        .for_each(|client| assert_eq!(client.response().unwrap().status, 200));
     assert_eq!(backend.quantity("A"), Some(1));
 }
 

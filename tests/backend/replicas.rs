@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use harness::{Port, Redis, wait_until};
 
-use crate::fault_proxy::Relay;
+use crate::fault_proxy::FaultProxy;
 use crate::fixture::{Backend, calls, info, stock, stock_many};
 
 const QUICK_SYNC: &str = "--repl-diskless-sync-delay 0";
@@ -26,11 +26,11 @@ fn replica_of(primary: SocketAddr, args: &str) -> Redis {
 }
 
 /// A backend that sees the primary as far away.
-fn far_from(primary: &Redis) -> (Relay, Backend) {
-    let relay = Relay::before(primary.addr());
-    relay.delay(Duration::from_millis(30));
-    let backend = Backend::start(&format!("{} --read-from nearest", relay.flags()));
-    (relay, backend)
+fn far_from(primary: &Redis) -> (FaultProxy, Backend) {
+    let proxy = FaultProxy::before(primary.addr());
+    proxy.delay(Duration::from_millis(30));
+    let backend = Backend::start(&format!("{} --read-from nearest", proxy.flags()));
+    (proxy, backend)
 }
 
 fn wait_until_read(backend: &Backend, node: &Redis) {
@@ -43,7 +43,7 @@ fn wait_until_read(backend: &Backend, node: &Redis) {
 #[test]
 fn a_replica_that_joins_is_used_until_it_loses_its_primary() {
     let primary = primary();
-    let (_relay, backend) = far_from(&primary);
+    let (_proxy, backend) = far_from(&primary);
     assert_eq!(backend.quantity("A"), Some(1));
     let replica = replica_of(primary.addr(), "");
     wait_until_read(&backend, &replica);
@@ -74,7 +74,7 @@ fn a_replica_that_has_never_synced_gives_errors_not_empty_answers() {
 fn a_replica_that_is_loading_is_not_read() {
     let primary = primary();
     stock_many(&primary, 5000, 10);
-    let (_relay, backend) = far_from(&primary);
+    let (_proxy, backend) = far_from(&primary);
     let replica = replica_of(
         primary.addr(),
         "--key-load-delay 100000 --loading-process-events-interval-bytes 1024",
@@ -107,7 +107,7 @@ fn an_endpoint_is_followed_through_its_failover() {
     let old = primary();
     let new = replica_of(old.addr(), "");
     new.wait_until_in_sync();
-    let endpoint = Relay::before(old.addr());
+    let endpoint = FaultProxy::before(old.addr());
     let backend = Backend::start(&endpoint.flags());
     backend.warm("A");
 
@@ -119,4 +119,23 @@ fn an_endpoint_is_followed_through_its_failover() {
     stock(&new, "A", 2);
     endpoint.point_at(new.addr());
     assert_eq!(backend.quantity("A"), Some(2));
+}
+
+#[test]
+fn a_node_that_leaves_takes_its_series_out_of_the_metrics() {
+    let primary = primary();
+    let replica = replica_of(primary.addr(), "");
+    let backend = Backend::start(&format!(
+        "{} --read-from nearest --threads 2",
+        primary.flags()
+    ));
+    let connections = |node| format!("everyhop_backend_redis_connections{{node=\"{node}\"}}");
+    let address = replica.addr();
+    backend.wait_for_metric(&connections(address), 2);
+    drop(replica);
+    wait_until("the replica's series to go", || {
+        backend.hops();
+        !backend.metrics().0.contains(&format!("\"{address}\""))
+    });
+    backend.wait_for_metric(&connections(primary.addr()), 2);
 }

@@ -73,7 +73,8 @@ fn round_trip(
     note: BoxedStrategy<Value>,
     write: fn(&Records, usize) -> String,
 ) {
-    let (redis, folder) = (Redis::plain(), Folder::new());
+    let redis = Redis::plain();
+    let folder = Folder::new();
     let from_redis = backend(&redis.flags());
     let records = btree_map((name.clone(), name), (-300..100_000, note), 1..60);
     let mut runner = TestRunner::new(Config {

@@ -26,11 +26,9 @@ impl<'a> Migration<'a> {
         Self { from, to, slot }
     }
 
-    fn carry(&self, view: &str) {
-        let (port, key) = (
-            self.to.addr().port().to_string(),
-            format!("{{sku:A}}:{view}"),
-        );
+    fn migrate(&self, view: &str) {
+        let port = self.to.addr().port().to_string();
+        let key = format!("{{sku:A}}:{view}");
         self.from
             .query::<()>(&["MIGRATE", "127.0.0.1", &port, &key, "0", "60000"]);
     }
@@ -74,8 +72,8 @@ fn a_sku_whose_slot_is_moving_is_written_where_it_is() {
         changes(&summary(seed, "", record("A", "L", 2))),
         [0, 1, 0, 0]
     );
-    migration.carry("full");
-    migration.carry("availability");
+    migration.migrate("full");
+    migration.migrate("availability");
     assert_eq!(
         changes(&summary(seed, "", record("A", "L", 3))),
         [0, 1, 0, 0]
@@ -100,18 +98,18 @@ fn a_feed_waits_while_views_are_apart_and_follows_a_moved_slot() {
     wait_until("the first update", || holds(1));
 
     let migration = Migration::begin(&cluster);
-    migration.carry("full");
+    migration.migrate("full");
     writeln!(feed, "{}", record("A", "L", 0)).unwrap();
     process.wait_for_line("not finished moving");
-    migration.carry("availability");
+    migration.migrate("availability");
     migration.end();
     wait_until("the second update", || holds(0));
     assert!(stored(migration.to, "availability")[0].ends_with("false}"));
 
     // Back again while the feed is idle, so that its map is stale and it is told MOVED.
     let back = Migration::between(migration.to, migration.from);
-    back.carry("full");
-    back.carry("availability");
+    back.migrate("full");
+    back.migrate("availability");
     back.end();
     writeln!(feed, "{}", record("A", "L", 5)).unwrap();
     drop(feed);

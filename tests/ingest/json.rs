@@ -120,7 +120,8 @@ fn bad_json_is_named_and_nothing_is_written() {
 
 #[test]
 fn only_a_removal_may_lack_the_in_stock_key() {
-    let (redis, flags) = (Redis::plain(), "--in-stock-column active");
+    let redis = Redis::plain();
+    let flags = "--in-stock-column active";
     refuses(
         &redis,
         flags,

@@ -4,7 +4,8 @@ use harness::{Folder, Redis, Run, everyhop};
 
 #[test]
 fn every_example_prints_what_the_page_shows() {
-    let (redis, folder) = (Redis::plain(), Folder::new());
+    let redis = Redis::plain();
+    let folder = Folder::new();
     let examples = include_str!("../../docs/ingest.md").split("```console\n$ cat ");
     let examples: Vec<&str> = examples.skip(1).collect();
     assert!(!examples.is_empty());

@@ -160,7 +160,7 @@ fn a_file_that_is_no_table_of_stock_is_explained() {
 }
 
 #[test]
-fn decimal_settles_a_doubtful_quantity() {
+fn decimal_resolves_an_ambiguous_quantity() {
     let redis = Redis::plain();
     let file = "sku;location;quantity\nA;L;1.250\n";
     refuses(&redis, "", file, &["line 2", "--decimal"]);

@@ -27,14 +27,16 @@ fn workbook(sheets: &[(&str, &[&str])]) -> Vec<u8> {
     let relation = |id: &str, kind, target: &str| {
         format!(r#"<Relationship Id="{id}" Type="{RELATIONS}/{kind}" Target="{target}"/>"#)
     };
-    let (mut names, mut relations) = (String::new(), String::new());
+    let mut names = String::new();
+    let mut relations = String::new();
     for (id, (name, rows)) in (1..).zip(sheets) {
-        let (part, row) = (format!("worksheets/sheet{id}.xml"), |row: &&str| {
+        let part = format!("worksheets/sheet{id}.xml");
+        let row = |row: &&str| {
             format!(
                 "<row>{}</row>",
                 row.split('|').map(cell).collect::<String>()
             )
-        });
+        };
         let merged = rows[0].strip_prefix("merge ");
         let rows: String = rows[usize::from(merged.is_some())..]
             .iter()
@@ -140,7 +142,7 @@ fn a_bad_cell_is_named_by_sheet_row_and_column() {
 }
 
 #[test]
-fn a_workbook_that_unpacks_past_the_limit_or_its_own_word_is_refused() {
+fn a_workbook_that_unpacks_past_the_limit_or_its_declared_size_is_refused() {
     let redis = Redis::plain();
     for (declared, word) in [(3u32 << 30, "2 GiB"), (64, "larger")] {
         let mut file = workbook(&[("S", &[HEADER, "'A|'L|1"])]);

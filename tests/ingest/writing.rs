@@ -117,7 +117,8 @@ fn readers_never_see_a_sku_half_written() {
     let files = [file(0..2_000, 0), file(1_000..3_000, 9)];
     ingest(&redis, "", &files[0]).success();
 
-    let (mut reader, flags) = (redis.connection(), redis.flags());
+    let mut reader = redis.connection();
+    let flags = redis.flags();
     let loader = thread::spawn(move || {
         for file in files.iter().cycle().skip(1).take(10) {
             everyhop(&format!("ingest - --replace {flags}"))
@@ -144,7 +145,8 @@ fn readers_never_see_a_sku_half_written() {
 
 #[test]
 fn an_interrupted_load_leaves_whole_skus_and_running_it_again_finishes() {
-    let (redis, folder) = (Redis::plain(), Folder::new());
+    let redis = Redis::plain();
+    let folder = Folder::new();
     let file = folder.write("stock.csv", generated(30_000, 1));
     let line = format!("ingest {file} --replace --json {}", redis.flags());
     let mut first = everyhop(&line).start();
@@ -159,7 +161,8 @@ fn an_interrupted_load_leaves_whole_skus_and_running_it_again_finishes() {
 
 #[test]
 fn a_load_outlasts_a_lost_connection() {
-    let (redis, folder) = (Redis::plain(), Folder::new());
+    let redis = Redis::plain();
+    let folder = Folder::new();
     let file = folder.write("stock.csv", generated(30_000, 1));
     let mut load = everyhop(&format!("ingest {file} {}", redis.flags())).start();
     wait_until("the first write", || redis.query::<u64>(&["DBSIZE"]) > 0);

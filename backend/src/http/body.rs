@@ -1,4 +1,4 @@
-//! A response body that fetches its next piece only when hyper asks for it.
+//! A response body that fetches its next chunk only when hyper asks for it.
 
 use std::pin::Pin;
 use std::rc::Rc;
@@ -7,47 +7,53 @@ use std::task::{Context, Poll, ready};
 use bytes::Buf;
 use hyper::body::{Frame, SizeHint};
 
-use super::exchange::Exchange;
-use crate::budget::Held;
-use crate::store::{Answer, Fault, Piece};
+use super::exchange::{BodyState, Exchange};
+use crate::budget::Reservation;
+use crate::store::{Answer, Chunk, StoreError};
 
-type Rest = Pin<Box<dyn Future<Output = Result<Body, Fault>>>>;
+/// Fetches the next chunk, and gives the body that starts with it.
+type Rest = Pin<Box<dyn Future<Output = Result<Body, StoreError>>>>;
 
 #[derive(Default)]
 pub struct Body {
-    next: Option<Chunk>,
+    next: Option<BodyBuf>,
     rest: Option<Rest>,
 }
 
-/// Counts against the budget, and keeps its exchange open, until its last byte is written.
-pub struct Chunk {
+/// A chunk in hyper's hands. It counts against the budget, and keeps its exchange open, until its
+/// last byte is written.
+pub struct BodyBuf {
     bytes: Vec<u8>,
     written: usize,
     exchange: Rc<Exchange>,
-    _held: Held,
+    _reservation: Reservation,
 }
 
 impl Body {
     pub fn whole(bytes: Vec<u8>, exchange: &Rc<Exchange>) -> Self {
+        exchange.set_body_state(BodyState::Complete);
         Self {
-            next: Some(Chunk::new(bytes, true, exchange)),
+            next: Some(BodyBuf::new(bytes, exchange)),
             rest: None,
         }
     }
 
-    /// `piece`, and then the rest of `answer`. A failure in that rest aborts the response.
-    pub fn streaming(piece: Piece, mut answer: Answer, exchange: &Rc<Exchange>) -> Self {
-        if piece.is_last {
-            return Self::whole(piece.bytes, exchange);
+    /// `chunk`, and then the rest of `answer`. A failure in that rest aborts the response.
+    pub fn streaming(chunk: Chunk, mut answer: Answer, exchange: &Rc<Exchange>) -> Self {
+        if chunk.is_last {
+            return Self::whole(chunk.bytes, exchange);
         }
-        let next = Some(Chunk::new(piece.bytes, false, exchange));
+        let next = Some(BodyBuf::new(chunk.bytes, exchange));
         let exchange = exchange.clone();
         let rest = Box::pin(async move {
-            // Other requests get a turn, even when the store never has to wait.
+            // Lets other requests run, even when the store never has to wait.
             tokio::task::yield_now().await;
-            exchange.resume();
-            let piece = answer.next().await.inspect_err(|_| exchange.failed())?;
-            Ok(Self::streaming(piece, answer, &exchange))
+            exchange.start_computing();
+            let chunk = answer.next_chunk().await.inspect_err(|error| {
+                tracing::debug!(request = exchange.id, detail = %error, "failed");
+                exchange.set_body_state(BodyState::Failed);
+            })?;
+            Ok(Self::streaming(chunk, answer, &exchange))
         });
         Self {
             next,
@@ -57,13 +63,13 @@ impl Body {
 }
 
 impl hyper::body::Body for Body {
-    type Data = Chunk;
-    type Error = Fault;
+    type Data = BodyBuf;
+    type Error = StoreError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Chunk>, Fault>>> {
+    ) -> Poll<Option<Result<Frame<BodyBuf>, StoreError>>> {
         if self.next.is_none()
             && let Some(rest) = &mut self.rest
         {
@@ -81,16 +87,16 @@ impl hyper::body::Body for Body {
     fn size_hint(&self) -> SizeHint {
         match self.rest {
             Some(_) => SizeHint::default(),
-            None => SizeHint::with_exact(self.next.as_ref().map_or(0, Chunk::remaining) as u64),
+            None => SizeHint::with_exact(self.next.as_ref().map_or(0, BodyBuf::remaining) as u64),
         }
     }
 }
 
-impl Chunk {
-    fn new(bytes: Vec<u8>, is_last: bool, exchange: &Rc<Exchange>) -> Self {
-        exchange.produced(bytes.len(), is_last);
+impl BodyBuf {
+    fn new(bytes: Vec<u8>, exchange: &Rc<Exchange>) -> Self {
+        exchange.on_produced(bytes.len());
         Self {
-            _held: Held::new(bytes.capacity()),
+            _reservation: Reservation::new(bytes.capacity()),
             bytes,
             written: 0,
             exchange: exchange.clone(),
@@ -98,7 +104,7 @@ impl Chunk {
     }
 }
 
-impl Buf for Chunk {
+impl Buf for BodyBuf {
     fn remaining(&self) -> usize {
         self.bytes.len() - self.written
     }
@@ -109,6 +115,6 @@ impl Buf for Chunk {
 
     fn advance(&mut self, count: usize) {
         self.written += count;
-        self.exchange.wrote(count);
+        self.exchange.on_written(count);
     }
 }

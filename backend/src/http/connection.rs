@@ -1,5 +1,6 @@
-//! A connection's life after its handshake: hyper serves it, under deadlines and the drain.
+//! A connection's life after its handshake: hyper serves it, until a timeout or a drain ends it.
 
+use std::convert::Infallible;
 use std::future::{pending, poll_fn};
 use std::pin::{Pin, pin};
 use std::rc::Rc;
@@ -13,83 +14,95 @@ use service::{Client, Phase, Stream};
 use tokio::io::{AsyncWriteExt, copy, sink};
 use tokio::time::{sleep, timeout};
 
-use super::io::Wire;
+use super::api::{Api, Limits};
+use super::io::{ClientIo, Protocol};
 use super::respond::respond;
-use super::state::{Activity, Verdict};
-use super::{Api, Limits};
+use super::state::{Action, ConnectionState};
 use crate::metrics::METRICS;
 
 /// The longest URL that hyper can represent, so both protocols stop at the same size.
 const MAX_HEADER_BYTES: usize = 65_535;
 const MAX_STREAMS: u32 = 128;
-/// An idle HTTP/1 connection gets this long to send a request that may already be on its way.
-const LAST_CALL: Duration = Duration::from_secs(1);
+/// In a drain, an idle HTTP/1 connection gets this long to send a request that may already be on its way.
+const HTTP1_DRAIN_GRACE: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(1);
 
-/// The connection must not end in a way that could pass for the end of a response.
+/// The connection must be reset, so that no client takes a partial response for a whole one.
 struct Aborted;
 
 pub async fn serve(api: &Rc<Api>, client: &mut Client) {
-    let (stream, activity) = (&mut client.stream, Activity::new(client.address));
+    let stream = &mut client.stream;
+    let state = ConnectionState::new(client.address);
     let limits = api.limits.get();
-    let is_http2 = tokio::select! {
+    let protocol = tokio::select! {
         biased;
-        is_http2 = speaks_http2(stream) => is_http2,
-        () = retire(&activity, &limits, LAST_CALL) => return,
-        () = sleep(limits.idle_timeout) => return METRICS.deadline_closes.with_label_values(&["idle"]).inc(),
+        protocol = detect_protocol(stream) => protocol,
+        () = wait_for_drain(&state, &limits, HTTP1_DRAIN_GRACE) => return,
+        () = sleep(limits.idle_timeout) => return record_timeout(&state, "idle"),
     };
-    let wire = Wire::new(stream, &activity, is_http2);
-    let service = service_fn(|request| respond(api.clone(), activity.clone(), request));
-    let io = TokioIo::new(&wire);
-    let outcome = if is_http2 {
+    let io = ClientIo::new(stream, &state, protocol);
+    let service =
+        service_fn(|request| respond(api.clone(), state.clone(), request).map(Ok::<_, Infallible>));
+    let outcome = if protocol == Protocol::Http2 {
         let mut builder = http2::Builder::new(SpawnLocal);
         builder
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEADER_BYTES as u32)
             .max_send_buf_size(16 << 10);
-        let connection = Box::pin(builder.serve_connection(io, service));
+        let connection = Box::pin(builder.serve_connection(TokioIo::new(&io), service));
         let close = |connection: Pin<&mut _>| http2::Connection::graceful_shutdown(connection);
-        supervise(connection, close, Duration::ZERO, &wire, &activity, &limits).await
+        drive(connection, close, Duration::ZERO, &io, &state, &limits).await
     } else {
         let mut builder = http1::Builder::new();
         builder
             .half_close(true)
             .header_read_timeout(None)
             .max_buf_size(MAX_HEADER_BYTES);
-        let connection = Box::pin(builder.serve_connection(io, service));
+        let connection = Box::pin(builder.serve_connection(TokioIo::new(&io), service));
         let close = |connection: Pin<&mut _>| http1::Connection::graceful_shutdown(connection);
-        supervise(connection, close, LAST_CALL, &wire, &activity, &limits).await
+        drive(connection, close, HTTP1_DRAIN_GRACE, &io, &state, &limits).await
     };
-    drop(wire);
+    drop(io);
     match outcome {
-        Ok(()) => _ = timeout(limits.write_timeout, Box::pin(linger(stream))).await,
+        Ok(()) => _ = timeout(limits.write_timeout, linger(stream)).await,
         Err(Aborted) => stream.reset_on_close(),
     }
 }
 
-/// Input that meets a closed socket resets it, and the client would lose the end of its response.
+/// Discards input for a while. Data that arrives on a closed socket causes a reset, and the client
+/// would lose the end of its response.
 async fn linger(stream: &mut Stream) {
     while timeout(LINGER, copy(stream, &mut sink())).await.is_err() && stream.undelivered() > 0 {}
 }
 
 /// ALPN decides. Without it, a client that knows we speak HTTP/2 opens with its preface.
-async fn speaks_http2(stream: &mut Stream) -> bool {
+async fn detect_protocol(stream: &mut Stream) -> Protocol {
     const PREFACE: &[u8] = b"PRI * ";
     if let Some(protocol) = stream.tls().and_then(|tls| tls.alpn_protocol()) {
-        return protocol == b"h2";
+        return if protocol == b"h2" {
+            Protocol::Http2
+        } else {
+            Protocol::Http1
+        };
     }
     while stream.held().len() < PREFACE.len()
         && poll_fn(|context| stream.poll_hold(context)).await.is_ok()
     {}
-    stream.held().starts_with(PREFACE)
+    if stream.held().starts_with(PREFACE) {
+        Protocol::Http2
+    } else {
+        Protocol::Http1
+    }
 }
 
-async fn supervise<C: Future<Output = hyper::Result<()>>>(
+/// Polls hyper until the connection ends, and enforces the timeouts. `close` starts its graceful
+/// shutdown.
+async fn drive<C: Future<Output = hyper::Result<()>>>(
     mut connection: Pin<Box<C>>,
     close: impl Fn(Pin<&mut C>),
-    last_call: Duration,
-    mut wire: &Wire<'_>,
-    activity: &Activity,
+    grace: Duration,
+    mut io: &ClientIo<'_>,
+    state: &ConnectionState,
     limits: &Limits,
 ) -> Result<(), Aborted> {
     let period = limits
@@ -98,13 +111,13 @@ async fn supervise<C: Future<Output = hyper::Result<()>>>(
         .min(limits.idle_timeout)
         / 4;
     let mut tick = pin!(sleep(period));
-    let mut retirement = pin!(retire(activity, limits, last_call));
-    let mut is_retired = false;
+    let mut drain = pin!(wait_for_drain(state, limits, grace));
+    let mut is_shut_down = false;
     loop {
         let serving = poll_fn(|context| {
             let served = connection.as_mut().poll(context);
             // A failed write also shows in hyper's next read or write.
-            _ = wire.poll_send(context);
+            _ = io.poll_send(context);
             served
         });
         tokio::select! {
@@ -113,25 +126,25 @@ async fn supervise<C: Future<Output = hyper::Result<()>>>(
                 Err(error) if error.is_user() => Err(Aborted),
                 _ => Ok(()),
             },
-            () = &mut retirement, if !is_retired => {
-                is_retired = true;
+            () = &mut drain, if !is_shut_down => {
+                is_shut_down = true;
                 close(connection.as_mut());
             }
             () = &mut tick => {
                 tick.set(sleep(period));
-                match activity.judge(period, limits, || wire.undelivered()) {
-                    Verdict::CarryOn => {}
-                    Verdict::Close(deadline) => {
-                        METRICS.deadline_closes.with_label_values(&[deadline]).inc();
-                        activity.retire();
+                match state.tick(period, limits, || io.unacked()) {
+                    Action::Continue => {}
+                    Action::Drain(deadline) => {
+                        record_timeout(state, deadline);
+                        state.begin_drain();
                         close(connection.as_mut());
                     }
-                    Verdict::Leave => {
-                        wire.shutdown().now_or_never();
+                    Action::Close => {
+                        io.shutdown().now_or_never();
                         return Ok(());
                     }
-                    Verdict::Cut(deadline) => {
-                        METRICS.deadline_closes.with_label_values(&[deadline]).inc();
+                    Action::Reset(deadline) => {
+                        record_timeout(state, deadline);
                         return Err(Aborted);
                     }
                 }
@@ -140,11 +153,16 @@ async fn supervise<C: Future<Output = hyper::Result<()>>>(
     }
 }
 
-/// Waits for a drain or old age, and then for the last call.
-async fn retire(activity: &Activity, limits: &Limits, last_call: Duration) {
-    let old_age = async {
+fn record_timeout(state: &ConnectionState, deadline: &str) {
+    tracing::debug!(client = %state.client, deadline, "the connection timed out");
+    METRICS.deadline_closes.with_label_values(&[deadline]).inc();
+}
+
+/// Waits until the server drains or the connection reaches its maximum age, and then for `grace`.
+async fn wait_for_drain(state: &ConnectionState, limits: &Limits, grace: Duration) {
+    let max_age = async {
         match limits.max_connection_age {
-            // Connections that opened together should not all return together.
+            // Connections that opened together should not all reconnect together.
             Some(age) => sleep(age.mul_f64(1.0 - fastrand::f64() / 5.0)).await,
             None => pending().await,
         }
@@ -152,10 +170,10 @@ async fn retire(activity: &Activity, limits: &Limits, last_call: Duration) {
     tokio::select! {
         biased;
         () = Phase::Closing.reached() => {}
-        () = old_age => {}
+        () = max_age => {}
     }
-    activity.retire();
-    sleep(last_call).await;
+    state.begin_drain();
+    sleep(grace).await;
 }
 
 #[derive(Clone)]

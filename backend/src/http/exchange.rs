@@ -1,163 +1,183 @@
-//! One request and its response, from the headers to the last byte. The outcome is recorded on
-//! drop, so no path can forget it.
+//! One request and its response, from the headers to the last byte. The metrics and the access log
+//! are written on drop, so no path can forget them.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use hyper::{Method, Request, Uri, Version};
+use hyper::http::request::Parts;
+use hyper::{Method, StatusCode, Uri, Version};
 
-use super::state::Activity;
-use crate::budget::Held;
+use super::api::Limits;
+use super::route::Route;
+use super::state::{ConnectionState, ResponseKey};
+use crate::budget::{InFlight, Reservation};
 use crate::metrics::METRICS;
+use crate::query::Query;
+use crate::request_id::{self, RequestId};
 
 /// nginx's code for a client that left before there was a status.
 const CLIENT_LEFT: u16 = 499;
 
 pub struct Exchange {
-    activity: Rc<Activity>,
-    began: Instant,
-    /// Health checks are neither counted nor logged.
-    is_counted: bool,
+    pub id: RequestId,
+    connection: Rc<ConnectionState>,
+    key: ResponseKey,
+    started_at: Instant,
+    /// `None` for a health check, which is neither counted nor logged.
+    in_flight: Option<InFlight>,
     /// Kept only for the access log.
-    request_line: Option<Box<(Method, Uri, Version)>>,
-    pub status: Cell<u16>,
-    pub skus: Cell<u16>,
-    /// The request's own share of the budget.
-    pub held: RefCell<Held>,
+    request_line: Option<(Method, Uri, Version)>,
+    status: Cell<u16>,
+    skus: Cell<u16>,
+    /// The memory of the form body, and then of the query.
+    reservation: RefCell<Reservation>,
+    /// The time spent on the answer, without the waits for the client.
     computed: Cell<Duration>,
     computing_since: Cell<Option<Instant>>,
-    produced: Cell<usize>,
-    written: Cell<usize>,
-    progress: Cell<Progress>,
-    /// How long the client has taken nothing.
-    stalled: Cell<Duration>,
+    body: Cell<BodyState>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Progress {
+pub enum BodyState {
+    /// More chunks are to come.
     Partial,
-    Whole,
+    /// The last chunk has been produced.
+    Complete,
+    /// The store failed after the first chunk.
     Failed,
 }
 
 impl Exchange {
-    pub fn begin<B>(
-        request: &Request<B>,
-        activity: &Rc<Activity>,
-        is_counted: bool,
-        is_logged: bool,
+    pub fn begin(
+        head: &Parts,
+        route: Route,
+        connection: &Rc<ConnectionState>,
+        limits: &Limits,
     ) -> Rc<Self> {
-        let began = Instant::now();
-        let request_line = || {
-            Box::new((
-                request.method().clone(),
-                request.uri().clone(),
-                request.version(),
-            ))
-        };
-        let exchange = Rc::new(Self {
-            activity: activity.clone(),
-            began,
-            is_counted,
-            request_line: (is_counted && is_logged).then(request_line),
+        let id = request_id::next();
+        let now = Instant::now();
+        let is_counted = !route.is_health_check();
+        if is_counted {
+            tracing::debug!(
+                request = id,
+                client = %connection.client,
+                method = head.method.as_str(),
+                path = log_path(&head.uri),
+                protocol = ?head.version,
+                "received"
+            );
+        }
+        let request_line = || (head.method.clone(), head.uri.clone(), head.version);
+        Rc::new(Self {
+            id,
+            connection: connection.clone(),
+            key: connection.begin_response(),
+            started_at: now,
+            in_flight: is_counted.then(InFlight::begin),
+            request_line: (is_counted && limits.access_log).then(request_line),
             status: Cell::new(CLIENT_LEFT),
             skus: Cell::new(0),
-            held: RefCell::default(),
+            reservation: RefCell::default(),
             computed: Cell::default(),
-            computing_since: Cell::new(Some(began)),
-            produced: Cell::new(0),
-            written: Cell::new(0),
-            progress: Cell::new(Progress::Partial),
-            stalled: Cell::default(),
-        });
-        if is_counted {
-            METRICS.in_flight.inc();
-        }
-        activity.open(&exchange);
-        exchange
+            computing_since: Cell::new(Some(now)),
+            body: Cell::new(BodyState::Partial),
+        })
     }
 
-    /// Starts the computed clock, which stands still while it is the client's turn.
-    pub fn resume(&self) {
+    pub fn is_health_check(&self) -> bool {
+        self.in_flight.is_none()
+    }
+
+    /// Sets how much of the memory budget the request itself holds.
+    pub fn reserve(&self, bytes: usize) {
+        self.reservation.borrow_mut().resize(bytes);
+    }
+
+    pub fn set_query(&self, query: &Query) {
+        tracing::debug!(
+            request = self.id,
+            skus = query.sku_count(),
+            locations = query.locations().len(),
+            view = query.view().name(),
+            "parsed the query"
+        );
+        self.skus.set(query.sku_count());
+        self.reserve(query.heap_bytes());
+    }
+
+    pub fn set_status(&self, status: StatusCode) {
+        if !self.is_health_check() {
+            tracing::debug!(request = self.id, status = status.as_u16(), "responding");
+        }
+        self.status.set(status.as_u16());
+    }
+
+    pub fn set_body_state(&self, state: BodyState) {
+        self.body.set(state);
+    }
+
+    /// Starts the computed clock from now. It stops when a chunk is produced.
+    pub fn start_computing(&self) {
         self.computing_since.set(Some(Instant::now()));
     }
 
-    fn pause(&self) {
+    fn stop_computing(&self) {
         if let Some(since) = self.computing_since.take() {
             self.computed.set(self.computed.get() + since.elapsed());
         }
     }
 
-    pub fn produced(&self, bytes: usize, is_last: bool) {
-        self.pause();
-        self.produced.set(self.produced.get() + bytes);
-        if is_last {
-            self.progress.set(Progress::Whole);
-        }
+    pub fn on_produced(&self, bytes: usize) {
+        self.stop_computing();
+        self.connection.response(self.key).produced += bytes;
     }
 
-    /// The response to `HEAD` is whole without it.
+    pub fn on_written(&self, bytes: usize) {
+        self.connection.response(self.key).on_written(bytes);
+    }
+
+    /// The response to `HEAD` is complete without its body.
     pub fn omit_body(&self) {
-        self.produced.set(0);
-        self.progress.set(Progress::Whole);
-    }
-
-    pub fn failed(&self) {
-        self.progress.set(Progress::Failed);
-    }
-
-    pub fn wrote(&self, bytes: usize) {
-        self.written.set(self.written.get() + bytes);
-        self.stalled.set(Duration::ZERO);
-    }
-
-    /// For how long the client has taken nothing, once `elapsed` more has passed.
-    pub fn stalled_after(&self, elapsed: Duration) -> Duration {
-        let is_waiting = self.written.get() < self.produced.get();
-        self.stalled.replace(if is_waiting {
-            self.stalled.get() + elapsed
-        } else {
-            Duration::ZERO
-        })
+        self.connection.response(self.key).produced = 0;
+        self.body.set(BodyState::Complete);
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        self.activity.close();
-        if !self.is_counted {
+        let progress = self.connection.end_response(self.key);
+        if self.in_flight.take().is_none() {
             return;
         }
-        self.pause();
-        let (computed, delivered) = (
-            self.computed.get().as_secs_f64(),
-            self.began.elapsed().as_secs_f64(),
-        );
-        let cut_by = match self.progress.get() {
-            Progress::Whole if self.written == self.produced => None,
-            Progress::Failed => Some("store"),
+        self.stop_computing();
+        let computed = self.computed.get().as_secs_f64();
+        let delivered = self.started_at.elapsed().as_secs_f64();
+        let status = self.status.get();
+        let bytes = progress.written;
+        let cut_by = match self.body.get() {
+            BodyState::Complete if bytes == progress.produced => None,
+            BodyState::Failed => Some("store"),
             _ => Some("client"),
         };
+        tracing::debug!(request = self.id, status, bytes, cut_by, "finished");
         let metrics = &*METRICS;
-        metrics.in_flight.dec();
         metrics.computed.observe(computed);
         metrics.delivered.observe(delivered);
-        metrics.response_bytes.inc_by(self.written.get() as u64);
-        metrics.count_request(self.status.get());
+        metrics.response_bytes.inc_by(bytes as u64);
+        metrics.count_request(status);
         if let Some(cause) = cut_by {
             metrics.unfinished.with_label_values(&[cause]).inc();
         }
-        if let Some((method, uri, version)) = self.request_line.as_deref() {
-            let path = uri.path();
+        if let Some((method, uri, version)) = &self.request_line {
             tracing::info!(
-                client = %self.activity.client,
+                client = %self.connection.client,
                 method = method.as_str(),
-                path = &path[..path.floor_char_boundary(1024)],
+                path = log_path(uri),
                 protocol = ?version,
-                status = self.status.get(),
+                status,
                 skus = self.skus.get(),
-                bytes = self.written.get(),
+                bytes,
                 computed_ms = (computed * 1e6).round() / 1e3,
                 delivered_ms = (delivered * 1e6).round() / 1e3,
                 cut_by,
@@ -165,4 +185,9 @@ impl Drop for Exchange {
             );
         }
     }
+}
+
+fn log_path(uri: &Uri) -> &str {
+    let path = uri.path();
+    &path[..path.floor_char_boundary(1024)]
 }

@@ -1,4 +1,4 @@
-//! The client's stream, shared between hyper and the connection that watches over it.
+//! The client's stream, shared between hyper and the loop that enforces the timeouts.
 
 use std::cell::RefCell;
 use std::io::{self, IoSlice};
@@ -8,80 +8,91 @@ use std::task::{Context, Poll, ready};
 use service::Stream;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::state::Activity;
-use crate::budget::Held;
+use super::state::ConnectionState;
+use crate::budget::Reservation;
 
-const BATCH_BYTES: usize = 128 << 10;
+const MIN_WRITE_BUF_BYTES: usize = 4 << 10;
+const MAX_WRITE_BUF_BYTES: usize = 128 << 10;
 
-pub struct Wire<'a> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Http1,
+    Http2,
+}
+
+pub struct ClientIo<'a> {
     stream: RefCell<&'a mut Stream>,
-    activity: &'a Activity,
-    /// On HTTP/2, hyper writes and flushes each frame by itself. They are gathered here until it
-    /// has nothing more to say, so that they share TLS records and a system call.
-    batch: Option<RefCell<Batch>>,
+    state: &'a ConnectionState,
+    /// On HTTP/2, hyper writes and flushes each frame by itself. The frames of one poll are
+    /// buffered here, so that they share TLS records and a system call.
+    write_buf: Option<RefCell<WriteBuf>>,
 }
 
 #[derive(Default)]
-struct Batch {
+struct WriteBuf {
     bytes: Vec<u8>,
-    held: Held,
+    reservation: Reservation,
 }
 
-impl<'a> Wire<'a> {
-    pub fn new(stream: &'a mut Stream, activity: &'a Activity, is_http2: bool) -> Self {
+impl<'a> ClientIo<'a> {
+    pub fn new(stream: &'a mut Stream, state: &'a ConnectionState, protocol: Protocol) -> Self {
         Self {
             stream: RefCell::new(stream),
-            activity,
-            batch: is_http2.then(RefCell::default),
+            state,
+            write_buf: (protocol == Protocol::Http2).then(RefCell::default),
         }
     }
 
-    /// Call this after each poll of hyper. It sends what was gathered, and frees the buffer.
+    /// Call this after each poll of hyper. It sends what was buffered, and frees the buffer.
     pub fn poll_send(&self, context: &mut Context) -> Poll<io::Result<()>> {
-        if let Some(batch) = &self.batch {
-            let batch = &mut *batch.borrow_mut();
-            let sent = self.poll_empty(batch, context);
-            if batch.bytes.is_empty() {
-                batch.bytes = Vec::new();
+        if let Some(write_buf) = &self.write_buf {
+            let write_buf = &mut *write_buf.borrow_mut();
+            let sent = self.poll_write_out(write_buf, context);
+            if write_buf.bytes.is_empty() {
+                write_buf.bytes = Vec::new();
             }
-            batch.held.set(batch.bytes.capacity());
+            write_buf.reservation.resize(write_buf.bytes.capacity());
             ready!(sent)?;
         }
         self.stream.borrow_mut().poll_flush(context)
     }
 
     /// Bytes that were written and that the client has not acknowledged.
-    pub fn undelivered(&self) -> usize {
+    pub fn unacked(&self) -> usize {
         self.stream.borrow().undelivered()
     }
 
-    fn poll_empty(&self, batch: &mut Batch, context: &mut Context) -> Poll<io::Result<()>> {
-        if !batch.bytes.is_empty() {
+    fn poll_write_out(
+        &self,
+        write_buf: &mut WriteBuf,
+        context: &mut Context,
+    ) -> Poll<io::Result<()>> {
+        if !write_buf.bytes.is_empty() {
             let mut stream = self.stream.borrow_mut();
             ready!(stream.poll_flush(context))?;
-            stream.send(&batch.bytes);
-            batch.bytes.clear();
-            self.activity.wrote();
+            stream.send(&write_buf.bytes);
+            write_buf.bytes.clear();
+            self.state.on_write();
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncRead for &Wire<'_> {
+impl AsyncRead for &ClientIo<'_> {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut **self.stream.borrow_mut()).poll_read(context, buffer))?;
-        if self.batch.is_none() {
-            self.activity.heard();
+        if self.write_buf.is_none() {
+            self.state.on_http1_read();
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for &Wire<'_> {
+impl AsyncWrite for &ClientIo<'_> {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context,
@@ -95,30 +106,30 @@ impl AsyncWrite for &Wire<'_> {
         context: &mut Context,
         parts: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let Some(batch) = &self.batch else {
+        let Some(write_buf) = &self.write_buf else {
             let written = ready!(
                 Pin::new(&mut **self.stream.borrow_mut()).poll_write_vectored(context, parts)
             );
-            self.activity.wrote();
+            self.state.on_write();
             return Poll::Ready(written);
         };
-        let batch = &mut *batch.borrow_mut();
+        let write_buf = &mut *write_buf.borrow_mut();
         let count = parts.iter().map(|part| part.len()).sum();
-        if batch.bytes.len() + count > BATCH_BYTES {
-            ready!(self.poll_empty(batch, context))?;
+        if write_buf.bytes.len() + count > MAX_WRITE_BUF_BYTES {
+            ready!(self.poll_write_out(write_buf, context))?;
         }
         // One step to the full size saves copying the bytes at each doubling.
-        let size = if batch.bytes.len() + count > 4096 {
-            BATCH_BYTES
+        let size = if write_buf.bytes.len() + count > MIN_WRITE_BUF_BYTES {
+            MAX_WRITE_BUF_BYTES
         } else {
-            4096
+            MIN_WRITE_BUF_BYTES
         };
-        batch
+        write_buf
             .bytes
-            .reserve_exact(size.saturating_sub(batch.bytes.len()));
+            .reserve_exact(size.saturating_sub(write_buf.bytes.len()));
         parts
             .iter()
-            .for_each(|part| batch.bytes.extend_from_slice(part));
+            .for_each(|part| write_buf.bytes.extend_from_slice(part));
         Poll::Ready(Ok(count))
     }
 
@@ -127,7 +138,7 @@ impl AsyncWrite for &Wire<'_> {
     }
 
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        match self.batch {
+        match self.write_buf {
             Some(_) => Poll::Ready(Ok(())),
             None => self.poll_send(context),
         }

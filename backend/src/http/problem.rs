@@ -3,13 +3,13 @@
 use hyper::StatusCode;
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
 
-use crate::query::Invalid;
-use crate::store::Fault;
+use crate::query::QueryError;
+use crate::store::StoreError;
 
 #[derive(Debug)]
 pub struct Problem {
     pub status: StatusCode,
-    detail: String,
+    pub detail: String,
     allow: Option<&'static str>,
 }
 
@@ -50,26 +50,27 @@ impl Problem {
     }
 
     pub fn body(&self) -> Vec<u8> {
-        let (status, title) = (self.status.as_u16(), self.status.canonical_reason());
+        let status = self.status.as_u16();
+        let title = self.status.canonical_reason();
         serde_json::json!({"type": "about:blank", "title": title, "status": status, "detail": self.detail}).to_string().into()
     }
 }
 
-impl From<Invalid> for Problem {
-    fn from(invalid: Invalid) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, invalid)
+impl From<QueryError> for Problem {
+    fn from(error: QueryError) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, error)
     }
 }
 
-impl From<Fault> for Problem {
-    fn from(fault: Fault) -> Self {
-        let status = match fault {
-            Fault::Unavailable | Fault::Overloaded | Fault::NoRoom => {
+impl From<StoreError> for Problem {
+    fn from(error: StoreError) -> Self {
+        let status = match error {
+            StoreError::Unavailable | StoreError::Overloaded | StoreError::BuffersFull => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
-            Fault::Timeout => StatusCode::GATEWAY_TIMEOUT,
-            Fault::BadData(_) | Fault::Refused(_) => StatusCode::BAD_GATEWAY,
+            StoreError::Timeout => StatusCode::GATEWAY_TIMEOUT,
+            StoreError::BadData(_) | StoreError::Refused(_) => StatusCode::BAD_GATEWAY,
         };
-        Self::new(status, fault)
+        Self::new(status, error)
     }
 }

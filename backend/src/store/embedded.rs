@@ -26,10 +26,10 @@ impl Fetch {
         self.next == self.query.sku_count()
     }
 
-    /// The next batch of records, each behind a comma.
-    pub fn next(&mut self) -> Vec<u8> {
+    /// The next batch of comma-prefixed records.
+    pub fn next_records(&mut self) -> Vec<u8> {
         let limit = budget::batch_bytes();
-        // Finding them all first sizes the answer exactly.
+        // The records are found first, so that the chunk is allocated once.
         let mut batch =
             Vec::with_capacity(usize::from(self.query.sku_count() - self.next).min(128) * 8);
         let mut size = 0;

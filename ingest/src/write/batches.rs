@@ -1,127 +1,131 @@
-//! One node's share of a load: cut into batches, kept in flight, and accounted for.
+//! Sends one node its updates in pipelined batches, and collects the results.
 
 use std::cell::Cell;
 use std::collections::HashMap;
 
-use everyhop_redis::Address;
 use futures_util::{StreamExt, stream};
 use indicatif::ProgressBar;
 
-use super::connection::{Approach, Link};
-use super::error::Setback;
-use super::plan::{Changes, Goal};
+use super::connection::{BatchOptions, NodeConnection};
+use super::error::{Route, Severity, WriteError};
+use super::plan::{Changes, Update};
 
-/// Roughly the bytes of one batch: small enough that other clients of Redis hardly wait for it.
-const BATCH_WEIGHT: usize = 64 << 10;
-/// Batches in flight to each node, so that neither end waits for the other or for the network.
+/// Small enough that other clients of Redis hardly wait for a batch.
+const BATCH_BYTES: usize = 64 << 10;
+/// For each node, so that neither end waits for the other or for the network.
 const BATCHES_IN_FLIGHT: usize = 16;
 /// With fewer SKUs, asking whether a node is empty saves less than it costs.
 const BULK_SKUS: usize = 1_000;
 
-/// The numbers of the goals that are still open, by the node to which they were redirected.
-pub type Backlog = HashMap<Option<(Address, bool)>, Vec<usize>>;
+/// The indexes of the updates that are not yet applied. Those under `None` go by the slot map, and
+/// the others were redirected.
+pub type Backlog = HashMap<Option<Route>, Vec<usize>>;
 
-/// What one node made of its share of the goals.
+/// The result of one attempt at some updates.
 #[derive(Default)]
-pub struct Progress {
+pub struct Outcome {
     pub changes: Changes,
     pub refused: u64,
     pub backlog: Backlog,
-    pub setback: Option<Setback>,
+    pub worst_error: Option<WriteError>,
 }
 
-/// Sends one node its goals in batches, until they are done or the node fails.
-pub async fn work_through<'a>(
-    link: Link,
-    asking: bool,
-    numbers: Vec<usize>,
-    goal: &impl Fn(usize) -> Goal<'a>,
+/// Stops when all of `indexes` are sent, or the node fails.
+pub async fn write_batches<'a>(
+    connection: NodeConnection,
+    route: Route,
+    indexes: Vec<usize>,
+    update_at: &impl Fn(usize) -> Update<'a>,
     bar: &ProgressBar,
-) -> Progress {
-    let was_empty = !asking && numbers.len() >= BULK_SKUS && link.is_empty().await;
-    let approach = Approach { asking, was_empty };
-    let mut progress = Progress::default();
-    let (unsent, has_failed) = (Cell::new(&numbers[..]), Cell::new(false));
+) -> Outcome {
+    let options = BatchOptions {
+        is_asking: route.is_asking,
+        was_empty: !route.is_asking && indexes.len() >= BULK_SKUS && connection.is_empty().await,
+    };
+    let mut outcome = Outcome::default();
+    let remaining = Cell::new(&indexes[..]);
+    let has_failed = Cell::new(false);
 
     let batches = std::iter::from_fn(|| {
-        let mut weight = 0;
-        let goals: Vec<Goal> = (unsent.get().iter().map(|&number| goal(number)))
-            .take_while(|goal| {
-                let fits = weight < BATCH_WEIGHT && !has_failed.get();
-                weight += goal.weight();
+        let mut bytes = 0;
+        let updates: Vec<Update> = (remaining.get().iter().map(|&index| update_at(index)))
+            .take_while(|update| {
+                let fits = bytes < BATCH_BYTES && !has_failed.get();
+                bytes += update.estimated_bytes();
                 fits
             })
             .collect();
-        let (batch, rest) = unsent.get().split_at(goals.len());
-        unsent.set(rest);
-        (!batch.is_empty()).then_some((batch, goals))
+        let (batch, rest) = remaining.get().split_at(updates.len());
+        remaining.set(rest);
+        (!batch.is_empty()).then_some((batch, updates))
     });
-    let mut settled = stream::iter(batches)
-        .map(async |(batch, goals)| (batch, link.settle(&goals, approach).await))
+    let mut finished = stream::iter(batches)
+        .map(async |(batch, updates)| (batch, connection.apply(&updates, options).await))
         .buffer_unordered(BATCHES_IN_FLIGHT);
 
-    while let Some((batch, outcomes)) = settled.next().await {
-        let outcomes = outcomes.unwrap_or_else(|setback| {
-            progress.defer(batch, setback);
+    while let Some((batch, results)) = finished.next().await {
+        let results = results.unwrap_or_else(|error| {
+            outcome.requeue(batch, error);
             Vec::new()
         });
         let mut done = 0;
-        for (&number, outcome) in batch.iter().zip(outcomes) {
-            match outcome {
-                Ok(changes) => progress.changes += changes,
-                Err(Setback::WrongType) => progress.refuse(goal(number)),
-                Err(setback) => {
-                    progress.defer(&[number], setback);
+        for (&index, result) in batch.iter().zip(results) {
+            match result {
+                Ok(changes) => outcome.changes += changes,
+                Err(WriteError::WrongType) => outcome.refuse(update_at(index)),
+                Err(error) => {
+                    outcome.requeue(&[index], error);
                     continue;
                 }
             }
             done += 1;
         }
         bar.inc(done);
-        if done == 0 && progress.setback.as_ref().is_some_and(|s| s.gravity() > 0) {
+        if done == 0 && outcome.severity() > Some(Severity::OneSku) {
             has_failed.set(true);
         }
     }
-    progress
-        .backlog
-        .entry(None)
-        .or_default()
-        .extend(unsent.get());
-    progress
+    let by_slot_map = outcome.backlog.entry(None).or_default();
+    by_slot_map.extend(remaining.get());
+    outcome
 }
 
-impl Progress {
-    pub fn defer(&mut self, numbers: &[usize], setback: Setback) {
-        let route = match &setback {
-            Setback::Redirected { to, asking } => Some((to.clone(), *asking)),
+impl Outcome {
+    pub fn requeue(&mut self, indexes: &[usize], error: WriteError) {
+        let route = match &error {
+            WriteError::Redirected(route) => Some(route.clone()),
             _ => None,
         };
-        self.backlog.entry(route).or_default().extend(numbers);
-        self.note(setback);
-    }
-
-    fn note(&mut self, setback: Setback) {
-        if (self.setback.as_ref()).is_none_or(|worst| setback.gravity() > worst.gravity()) {
-            self.setback = Some(setback);
-        }
-    }
-
-    fn refuse(&mut self, goal: Goal) {
-        self.refused += 1;
-        tracing::error!(
-            "SKU {:?} was not written: one of its keys is not a hash; delete that key",
-            String::from_utf8_lossy(goal.name)
-        );
+        self.backlog.entry(route).or_default().extend(indexes);
+        self.record_error(error);
     }
 
     pub fn merge(&mut self, other: Self) {
         self.changes += other.changes;
         self.refused += other.refused;
-        for (route, numbers) in other.backlog {
-            self.backlog.entry(route).or_default().extend(numbers);
+        for (route, indexes) in other.backlog {
+            self.backlog.entry(route).or_default().extend(indexes);
         }
-        if let Some(setback) = other.setback {
-            self.note(setback);
+        if let Some(error) = other.worst_error {
+            self.record_error(error);
         }
+    }
+
+    fn severity(&self) -> Option<Severity> {
+        self.worst_error.as_ref().map(WriteError::severity)
+    }
+
+    fn record_error(&mut self, error: WriteError) {
+        if Some(error.severity()) > self.severity() {
+            self.worst_error = Some(error);
+        }
+    }
+
+    fn refuse(&mut self, update: Update) {
+        self.refused += 1;
+        tracing::error!(
+            "SKU {:?} was not written: one of its keys is not a hash; delete that key",
+            String::from_utf8_lossy(update.name)
+        );
     }
 }

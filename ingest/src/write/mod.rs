@@ -1,6 +1,7 @@
 //! Makes Redis, standalone or Cluster, hold a catalogue. Every step compares before it writes,
 //! so any step can be repeated: after a redirect, an outage or an interrupted run.
 
+mod backoff;
 mod batches;
 mod connection;
 mod error;
@@ -16,20 +17,22 @@ use certs::{Files, Policy};
 use futures_util::future;
 use indicatif::ProgressBar;
 
-use batches::{Backlog, Progress, work_through};
-use connection::Link;
-use error::{Patience, Setback};
-pub use plan::{Changes, Goal};
-
 use everyhop_redis::{Address, Dialer, Discovery, RedisArgs, Topology};
 use inventory::Catalogue;
+
+use backoff::Backoff;
+pub use backoff::RetryPolicy;
+use batches::{Backlog, Outcome, write_batches};
+use connection::NodeConnection;
+use error::{Route, Severity, WriteError};
+use key_scan::KeyScan;
+pub use plan::{Changes, Mode, Update};
 
 pub struct Settings {
     pub redis: RedisArgs,
     pub allow_plaintext: bool,
     pub dry_run: bool,
-    /// Whether an outage is waited out however long it lasts.
-    pub endless: bool,
+    pub retry: RetryPolicy,
 }
 
 pub struct Writer {
@@ -38,7 +41,7 @@ pub struct Writer {
     dialer: Arc<Dialer>,
     discovery: Discovery,
     topology: Option<Topology>,
-    links: HashMap<Address, Link>,
+    connections: HashMap<Address, NodeConnection>,
     pub changes: Changes,
     /// The SKUs that were left alone because a key of theirs is not a hash.
     pub refused: u64,
@@ -54,152 +57,178 @@ impl Writer {
             discovery: Discovery::new(dialer.clone()),
             dialer,
             topology: None,
-            links: HashMap::new(),
+            connections: HashMap::new(),
             changes: Changes::default(),
             refused: 0,
         })
     }
 
-    /// Finds the nodes. A Redis that turns us away at the start is a mistake, not an outage.
+    /// Discovers the nodes. Only a feed retries, and only while Redis cannot be reached: a refused
+    /// login or certificate at the start is a mistake in the flags.
     pub async fn connect(&mut self) -> Result<()> {
-        let mut patience = self.patience();
+        let mut backoff = Backoff::new(self.settings.retry);
+        let is_feed = self.settings.retry == RetryPolicy::Forever;
         loop {
-            match self.discovery.topology().await {
+            match self.discovery.discover().await {
                 Ok(topology) => {
                     self.topology = Some(topology);
-                    patience.progressed();
+                    backoff.reset();
                     return Ok(());
                 }
-                Err(error) if self.settings.endless && error.is::<std::io::Error>() => {
-                    patience.bear(Setback::Outage(error)).await?;
+                Err(error) if is_feed && error.is::<std::io::Error>() => {
+                    backoff.wait(WriteError::Unavailable(error)).await?;
                 }
                 Err(error) => return Err(error),
             }
         }
     }
 
-    /// Writes a catalogue. With `exclusive`, its SKUs lose the locations that it does not give them.
-    pub async fn store(
-        &mut self,
-        catalogue: &Catalogue,
-        exclusive: bool,
-        bar: &ProgressBar,
-    ) -> Result<()> {
-        let goal = |number| {
-            let sku = catalogue.sku(number as u32);
-            Goal {
-                name: sku.name().as_bytes(),
-                sku: Some(sku),
-                exclusive,
+    /// Compares the keys on every primary with a catalogue.
+    pub async fn scan_keys(&mut self, catalogue: &Catalogue) -> Result<KeyScan> {
+        let mut backoff = Backoff::new(self.settings.retry);
+        loop {
+            let shards = self.topology.iter().flat_map(Topology::shards);
+            let addresses: Vec<_> = shards.map(|shard| shard.primary.clone()).collect();
+            let attempt = async {
+                let mut primaries = Vec::new();
+                for address in &addresses {
+                    primaries.push(self.connection_to(address).await?);
+                }
+                KeyScan::run(&primaries, catalogue).await
+            };
+            match attempt.await {
+                Ok(scan) => return Ok(scan),
+                Err(error) => self.recover(error, &mut backoff).await?,
             }
-        };
-        self.reach(catalogue.skus().len(), goal, bar).await
+        }
     }
 
-    /// Reaches the goals numbered `0..count`.
-    pub async fn reach<'a>(
+    /// Writes every SKU of a catalogue.
+    pub async fn write(
+        &mut self,
+        catalogue: &Catalogue,
+        mode: Mode,
+        bar: &ProgressBar,
+    ) -> Result<()> {
+        let update_at = |index| {
+            let sku = catalogue.sku(index as u32);
+            Update {
+                name: sku.name().as_bytes(),
+                sku: Some(sku),
+                mode,
+            }
+        };
+        self.apply(catalogue.skus().len(), update_at, bar).await
+    }
+
+    /// Applies the updates at indexes `0..count`, with retries.
+    pub async fn apply<'a>(
         &mut self,
         count: usize,
-        goal: impl Fn(usize) -> Goal<'a>,
+        update_at: impl Fn(usize) -> Update<'a>,
         bar: &ProgressBar,
     ) -> Result<()> {
         let mut backlog = Backlog::from([(None, (0..count).collect())]);
-        let mut patience = self.patience();
-        let mut open = count;
-        while open > 0 {
-            let setback = self.round(&mut backlog, &goal, bar).await;
-            let left = backlog.values().map(Vec::len).sum();
-            if std::mem::replace(&mut open, left) > left {
-                patience.progressed();
+        let mut backoff = Backoff::new(self.settings.retry);
+        let mut remaining = count;
+        while remaining > 0 {
+            let error = self.attempt(&mut backlog, &update_at, bar).await;
+            let before = remaining;
+            remaining = backlog.values().map(Vec::len).sum();
+            if remaining < before {
+                backoff.reset();
             }
-            if let Some(setback) = setback {
-                self.recover(setback, &mut patience).await?;
+            if let Some(error) = error {
+                self.recover(error, &mut backoff).await?;
             }
         }
         Ok(())
     }
 
-    /// Offers each open goal to its node, all nodes at once. Returns the gravest setback.
-    async fn round<'a>(
+    /// Sends each update of the backlog to its node, all nodes at once. Returns the worst error.
+    async fn attempt<'a>(
         &mut self,
         backlog: &mut Backlog,
-        goal: &impl Fn(usize) -> Goal<'a>,
+        update_at: &impl Fn(usize) -> Update<'a>,
         bar: &ProgressBar,
-    ) -> Option<Setback> {
-        let mut total = Progress::default();
+    ) -> Option<WriteError> {
+        let mut total = Outcome::default();
         let Some(topology) = &self.topology else {
-            return Some(Setback::Outage(anyhow!("no node has answered yet")));
+            return Some(WriteError::Unavailable(anyhow!("no node has answered yet")));
         };
         let mut by_shard = vec![Vec::new(); topology.shards().len()];
-        for number in backlog.remove(&None).unwrap_or_default() {
-            match topology.shard_of(goal(number).name) {
-                Some(shard) => by_shard[shard].push(number),
-                None => total.defer(&[number], Setback::Outage(anyhow!("no node serves a slot"))),
+        for index in backlog.remove(&None).unwrap_or_default() {
+            let unassigned = || WriteError::Unavailable(anyhow!("no node serves a slot"));
+            match topology.shard_of(update_at(index).name) {
+                Some(shard) => by_shard[shard].push(index),
+                None => total.requeue(&[index], unassigned()),
             }
         }
-        for (shard, numbers) in topology.shards().iter().zip(by_shard) {
-            if !numbers.is_empty() {
-                let route = Some((shard.primary.clone(), false));
-                backlog.entry(route).or_default().extend(numbers);
+        for (shard, indexes) in topology.shards().iter().zip(by_shard) {
+            if !indexes.is_empty() {
+                let route = Route {
+                    node: shard.primary.clone(),
+                    is_asking: false,
+                };
+                backlog.entry(Some(route)).or_default().extend(indexes);
             }
         }
 
-        let mut shares = Vec::new();
-        for (route, numbers) in backlog.drain() {
-            let Some((address, asking)) = route else {
+        let mut writes = Vec::new();
+        for (route, indexes) in backlog.drain() {
+            let Some(route) = route else {
                 continue;
             };
-            match self.link(&address).await {
-                Ok(link) => shares.push(work_through(link, asking, numbers, goal, bar)),
-                Err(setback) => total.defer(&numbers, setback),
+            match self.connection_to(&route.node).await {
+                Ok(node) => writes.push(write_batches(node, route, indexes, update_at, bar)),
+                Err(error) => total.requeue(&indexes, error),
             }
         }
-        for progress in future::join_all(shares).await {
-            total.merge(progress);
+        for outcome in future::join_all(writes).await {
+            total.merge(outcome);
         }
         self.changes += total.changes;
         self.refused += total.refused;
         *backlog = total.backlog;
-        total.setback
+        total.worst_error
     }
 
     /// Prepares the next attempt, or fails if there is to be none.
-    async fn recover(&mut self, setback: Setback, patience: &mut Patience) -> Result<()> {
-        if setback.gravity() > 0 {
+    async fn recover(&mut self, error: WriteError, backoff: &mut Backoff) -> Result<()> {
+        if error.severity() > Severity::OneSku {
             // A name may lead to another server now, and a feed outlives its certificates.
-            self.links.clear();
+            self.connections.clear();
             if self.files.stamps_now() != *self.files.stamps_when_read()
                 && let Ok((files, dialer)) = load(&self.settings)
             {
                 self.discovery = Discovery::new(dialer.clone());
-                (self.files, self.dialer) = (files, dialer);
+                self.files = files;
+                self.dialer = dialer;
             }
         }
-        patience.bear(setback).await?;
+        backoff.wait(error).await?;
         // If no node answers, the next attempt reports why.
-        if let Ok(topology) = self.discovery.topology().await {
+        if let Ok(topology) = self.discovery.discover().await {
             self.topology = Some(topology);
         }
         Ok(())
     }
 
-    async fn link(&mut self, address: &Address) -> Result<Link, Setback> {
-        Ok(match self.links.entry(address.clone()) {
+    async fn connection_to(&mut self, address: &Address) -> Result<NodeConnection, WriteError> {
+        Ok(match self.connections.entry(address.clone()) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(new) => {
-                let link = Link::open(&self.dialer, address, self.settings.dry_run).await?;
-                new.insert(link).clone()
+                let node =
+                    NodeConnection::open(&self.dialer, address, self.settings.dry_run).await?;
+                new.insert(node).clone()
             }
         })
-    }
-
-    fn patience(&self) -> Patience {
-        Patience::new(self.settings.endless)
     }
 }
 
 fn load(settings: &Settings) -> Result<(Files, Arc<Dialer>)> {
-    let (mut files, policy) = (Files::default(), Policy::default());
+    let mut files = Files::default();
+    let policy = Policy::default();
     let dialer = Dialer::load(
         &settings.redis,
         &mut files,

@@ -18,12 +18,20 @@ pub struct Changes {
 
 /// What one SKU should become.
 #[derive(Clone, Copy)]
-pub struct Goal<'a> {
+pub struct Update<'a> {
     pub name: &'a [u8],
     /// What the file says about it, if anything.
     pub sku: Option<Sku<'a>>,
-    /// Whether locations that the file does not mention are to go.
-    pub exclusive: bool,
+    pub mode: Mode,
+}
+
+/// What happens to the locations of a SKU that the file does not name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// They stay.
+    Merge,
+    /// They are removed.
+    Replace,
 }
 
 /// One view of a SKU as Redis holds it: locations and their JSON, ordered by location.
@@ -36,44 +44,55 @@ pub struct Plan<'a> {
     pub changes: Changes,
 }
 
-impl<'a> Goal<'a> {
-    fn mentions(self) -> impl Iterator<Item = Record<'a>> {
-        self.sku.into_iter().flat_map(Sku::mentions)
+impl<'a> Update<'a> {
+    fn records_and_removals(self) -> impl Iterator<Item = Record<'a>> {
+        self.sku.into_iter().flat_map(Sku::records_and_removals)
     }
 
     /// Roughly the bytes that reading or writing it moves.
-    pub fn weight(self) -> usize {
+    pub fn estimated_bytes(self) -> usize {
         let records = self
-            .mentions()
+            .records_and_removals()
             .map(|record| 64 + record.json(View::Full).len());
         128 + records.sum::<usize>()
     }
 
-    /// Whether the node must be read first. A write to a node that seemed empty is redirected
-    /// if the SKU has moved away, but a removal that seemed needless would be lost.
-    pub fn depends_on_store(self, was_empty: bool) -> bool {
-        match self.mentions().next() {
-            None => self.exclusive,
-            Some(_) => !was_empty || self.mentions().any(Record::is_removal),
+    pub fn needs_read(self) -> bool {
+        self.mode == Mode::Replace || self.records_and_removals().next().is_some()
+    }
+
+    /// On a node that seemed empty, a write needs no read: it is redirected if the SKU has moved
+    /// away. A removal does, because with nothing to remove no command would be sent.
+    pub fn needs_read_of_empty_node(self) -> bool {
+        match self.records_and_removals().next() {
+            None => self.mode == Mode::Replace,
+            Some(_) => self.records_and_removals().any(Record::is_removal),
         }
     }
 
     /// The command that reads as much of a view as matters.
-    pub fn read(self, view: View) -> Cmd {
+    pub fn read_command(self, view: View) -> Cmd {
         let mut read = Cmd::with_capacity(4, 96);
-        read.arg(if self.exclusive { "HGETALL" } else { "HMGET" });
+        read.arg(if self.mode == Mode::Replace {
+            "HGETALL"
+        } else {
+            "HMGET"
+        });
         read.arg(view.key(self.name).as_slice());
-        for record in self.mentions().filter(|_| !self.exclusive) {
+        for record in self
+            .records_and_removals()
+            .filter(|_| self.mode == Mode::Merge)
+        {
             read.arg(record.location());
         }
         read
     }
 
-    /// Understands the reply to [`Self::read`].
-    pub fn stored(self, reply: &'a Value) -> Stored<'a> {
+    /// Parses the reply to [`Self::read_command`].
+    pub fn parse_reply(self, reply: &'a Value) -> Stored<'a> {
         let values = reply.as_sequence().unwrap_or_default();
-        if !self.exclusive {
-            let pairs = self.mentions().zip(values);
+        if self.mode == Mode::Merge {
+            let pairs = self.records_and_removals().zip(values);
             return pairs
                 .filter_map(|(record, json)| Some((record.location().as_bytes(), bytes(json)?)))
                 .collect();
@@ -85,21 +104,22 @@ impl<'a> Goal<'a> {
         stored
     }
 
-    /// A record that differs in either view is written to both. Another writer may get in after
+    /// A record that differs in either view is written to both. Another writer may write after
     /// the read, and the views then still agree, whoever is last.
     pub fn plan(self, stored: [Stored<'a>; 2]) -> Plan<'a> {
         let mut changes = Changes::default();
         let mut set = Vec::new();
         for record in self.sku.into_iter().flat_map(Sku::records) {
-            let held = stored.each_ref().map(|view| {
-                let found = view.binary_search_by_key(&record.location().as_bytes(), |held| held.0);
+            let current = stored.each_ref().map(|view| {
+                let found =
+                    view.binary_search_by_key(&record.location().as_bytes(), |current| current.0);
                 found.ok().map(|index| view[index].1)
             });
-            if held == View::ALL.map(|view| Some(record.json(view))) {
+            if current == View::ALL.map(|view| Some(record.json(view))) {
                 changes.unchanged += 1;
                 continue;
             }
-            match held {
+            match current {
                 [None, None] => changes.added += 1,
                 _ => changes.changed += 1,
             }

@@ -13,8 +13,8 @@ const BLOCK_BYTES: usize = 4 << 20;
 /// Every record of an inventory, in both views.
 #[derive(Default)]
 pub struct Catalogue {
-    skus: Names,
-    locations: Names,
+    skus: Interner,
+    locations: Interner,
     blocks: Vec<Vec<u8>>,
     /// Ordered by SKU, then by the name of the location.
     entries: Vec<Entry>,
@@ -66,7 +66,7 @@ impl Catalogue {
         self.entries.iter().filter(|e| e.full_len > 0).count()
     }
 
-    /// Takes the entries, ordered by SKU, location and arrival. SKUs are dealt out by counting.
+    /// Takes the entries, ordered by SKU, location and arrival. It is a counting sort by SKU.
     fn sorted_entries(&mut self) -> Vec<Entry> {
         let entries = std::mem::take(&mut self.entries);
         let mut next = vec![0u32; self.skus.len() as usize];
@@ -75,7 +75,7 @@ impl Catalogue {
         }
         let mut start = 0;
         for next in &mut next {
-            (*next, start) = (start, start + *next);
+            start += std::mem::replace(next, start);
         }
         let mut sorted = vec![Entry::default(); entries.len()];
         for entry in entries {
@@ -92,7 +92,8 @@ impl Catalogue {
 
     /// The SKU at a position of [`Self::skus`].
     pub fn sku(&self, id: u32) -> Sku<'_> {
-        let (start, end) = (self.starts[id as usize], self.starts[id as usize + 1]);
+        let start = self.starts[id as usize];
+        let end = self.starts[id as usize + 1];
         Sku {
             catalogue: self,
             id,
@@ -113,7 +114,8 @@ impl<'a> Sku<'a> {
 
     /// The records, ordered by location.
     pub fn records(self) -> impl Iterator<Item = Record<'a>> {
-        self.mentions().filter(|record| !record.is_removal())
+        self.records_and_removals()
+            .filter(|record| !record.is_removal())
     }
 
     /// The record at one location.
@@ -126,7 +128,7 @@ impl<'a> Sku<'a> {
     }
 
     /// The records and the removals, ordered by location.
-    pub fn mentions(self) -> impl ExactSizeIterator<Item = Record<'a>> {
+    pub fn records_and_removals(self) -> impl ExactSizeIterator<Item = Record<'a>> {
         let catalogue = self.catalogue;
         self.entries
             .iter()
@@ -158,17 +160,17 @@ impl<'a> Record<'a> {
     }
 
     /// How many records were added to the builder before this one.
-    pub fn serial(self) -> usize {
+    pub(crate) fn serial(self) -> usize {
         self.entry.serial as usize
     }
 }
 
 /// Collects records in any order.
 #[derive(Default)]
-pub(super) struct Builder(Catalogue);
+pub(crate) struct Builder(Catalogue);
 
 /// Which of two records for the same SKU and location stays.
-pub(super) enum Keep {
+pub(crate) enum Keep {
     Earlier,
     Later,
 }
@@ -203,10 +205,10 @@ impl Builder {
         self.0.entries.truncate(len);
     }
 
-    /// Groups the records by SKU. `settle` decides between an earlier and a later one that clash.
+    /// Groups the records by SKU. `resolve` decides between an earlier and a later one for the same SKU and location.
     pub fn finish(
         self,
-        mut settle: impl FnMut(Record, Record) -> anyhow::Result<Keep>,
+        mut resolve: impl FnMut(Record, Record) -> anyhow::Result<Keep>,
     ) -> anyhow::Result<Catalogue> {
         let mut catalogue = self.0;
         let mut entries = catalogue.sorted_entries();
@@ -219,7 +221,7 @@ impl Builder {
             if let Some(earlier) = entries[..kept].last_mut().filter(same) {
                 let catalogue = &catalogue;
                 let record = |entry| Record { catalogue, entry };
-                if let Keep::Later = settle(record(earlier), record(&entry))? {
+                if let Keep::Later = resolve(record(earlier), record(&entry))? {
                     *earlier = entry;
                 }
             } else {
@@ -242,7 +244,7 @@ impl Builder {
 
 /// Distinct names, numbered in order of arrival.
 #[derive(Default)]
-struct Names {
+struct Interner {
     text: String,
     ends: Vec<usize>,
     /// Each id with half of its name's hash, so that growing the table reads no names.
@@ -251,7 +253,7 @@ struct Names {
     latest: u32,
 }
 
-impl Names {
+impl Interner {
     fn len(&self) -> u32 {
         self.ends.len() as u32
     }
@@ -263,8 +265,9 @@ impl Names {
 
     fn find(&self, name: &[u8]) -> Option<u32> {
         let hash = self.hasher.hash_one(name) as u32;
-        let is_it = |&(id, its): &(u32, u32)| its == hash && self.name(id).as_bytes() == name;
-        self.ids.find(widen(hash), is_it).map(|&(id, _)| id)
+        let is_match =
+            |&(id, stored): &(u32, u32)| stored == hash && self.name(id).as_bytes() == name;
+        self.ids.find(widen(hash), is_match).map(|&(id, _)| id)
     }
 
     fn intern(&mut self, name: &str) -> u32 {
@@ -275,7 +278,8 @@ impl Names {
         self.latest = likely
             .or_else(|| self.find(name.as_bytes()))
             .unwrap_or_else(|| {
-                let (id, hash) = (self.len(), self.hasher.hash_one(name.as_bytes()) as u32);
+                let id = self.len();
+                let hash = self.hasher.hash_one(name.as_bytes()) as u32;
                 self.text.push_str(name);
                 self.ends.push(self.text.len());
                 self.ids

@@ -2,7 +2,9 @@
 
 mod catalogue;
 pub mod format;
-pub mod read;
+mod read;
 
 pub use catalogue::{Catalogue, Record, Sku};
-pub use read::{FileArgs, Inventory, Skipped, read};
+pub use read::{
+    Feed, FeedBatch, FileArgs, Inventory, Skipped, open, parse, read, read_with_progress,
+};

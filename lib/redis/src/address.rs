@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use redis::{ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo};
+use redis::{ConnectionAddr, IntoConnectionInfo};
+
+use crate::login::Login;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Address {
@@ -13,16 +15,16 @@ pub enum Address {
     Unix(PathBuf),
 }
 
-/// One `--redis` URL.
-pub(super) struct Seed {
+/// A seed node: one `--redis` URL.
+pub struct Seed {
     pub address: Address,
     pub is_tls: bool,
-    pub login: RedisConnectionInfo,
+    pub login: Login,
 }
 
 impl Address {
-    /// A node that this one names. Redis leaves the host out to mean its own.
-    pub fn neighbour(&self, host: &str, port: u16) -> Self {
+    /// The address of a node that this one announces. An empty host means its own.
+    pub fn announced(&self, host: &str, port: u16) -> Self {
         let host = match (host, self) {
             ("", Self::Tcp { host, .. }) => host,
             ("", Self::Unix(_)) => "localhost",
@@ -32,13 +34,6 @@ impl Address {
             host: host.to_owned(),
             port,
         }
-    }
-
-    /// Where a `MOVED` or `ASK` error from this node points, given its text after the code:
-    /// `3999 10.0.0.7:6381`.
-    pub fn redirected(&self, detail: &str) -> Option<Self> {
-        let (host, port) = detail.rsplit(' ').next()?.rsplit_once(':')?;
-        Some(self.neighbour(host, port.parse().ok()?))
     }
 
     /// Whether it can be reached without crossing a network.
@@ -78,7 +73,7 @@ impl Seed {
             ),
             Some(_) => bail!("--redis holds a #; write it as %23 in a password"),
         }
-        // The `redis` crate is built without TLS, which the dialler brings, so it gets the plain scheme.
+        // The `redis` crate is built without TLS, so it is given the plain scheme. `Dialer` adds TLS.
         let is_tls = matches!(url.scheme(), "rediss" | "valkeys");
         ensure!(
             !is_tls || url.set_scheme("redis").is_ok(),
@@ -92,10 +87,15 @@ impl Seed {
             ConnectionAddr::Unix(path) => Address::Unix(path),
             _ => bail!("--redis names neither a host nor a socket"),
         };
+        let settings = info.redis_settings();
         Ok(Self {
             address,
             is_tls,
-            login: info.redis_settings().clone(),
+            login: Login {
+                username: settings.username().map(str::to_owned),
+                password: settings.password().map(str::to_owned),
+                database: settings.db(),
+            },
         })
     }
 }
@@ -109,12 +109,9 @@ mod tests {
         let seed = Seed::parse("rediss://app:p%40ss@[::1]:7000/2").unwrap();
         assert_eq!(seed.address.to_string(), "[::1]:7000");
         assert!(seed.is_tls && seed.address.is_local());
-        let login = (
-            seed.login.username(),
-            seed.login.password(),
-            seed.login.db(),
-        );
-        assert_eq!(login, (Some("app"), Some("p@ss"), 2));
+        assert_eq!(seed.login.username.as_deref(), Some("app"));
+        assert_eq!(seed.login.password.as_deref(), Some("p@ss"));
+        assert_eq!(seed.login.database, 2);
 
         let seed = Seed::parse("unix:///run/redis.sock").unwrap();
         assert_eq!(seed.address, Address::Unix("/run/redis.sock".into()));
@@ -137,17 +134,5 @@ mod tests {
             let error = format!("{:#}", Seed::parse(url).err().unwrap());
             assert!(!error.contains("secret"), "{error}");
         }
-    }
-
-    #[test]
-    fn a_redirect_without_a_host_means_the_same_host() {
-        let from = Address::Tcp {
-            host: "cache".into(),
-            port: 1,
-        };
-        let to = |detail| from.redirected(detail).map(|address| address.to_string());
-        assert_eq!(to("12 :7001").unwrap(), "cache:7001");
-        assert_eq!(to("12 ::1:7001").unwrap(), "[::1]:7001");
-        assert_eq!(to("12"), None);
     }
 }

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use certs::{Files, Identity, Policy, Trust};
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, ProtocolVersion, RedisConnectionInfo};
+use redis::{AsyncConnectionConfig, RedisConnectionInfo};
 use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 use service::hops::{self, Direction, Hop, Tally, Transport};
@@ -15,10 +15,11 @@ use service::{Stream, Verified};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 
-use super::address::Seed;
-use super::{Address, RedisArgs};
+use crate::address::{Address, Seed};
+use crate::args::RedisArgs;
+use crate::login::Login;
 
-/// How long a lookup, a connection, a handshake and a login may take together.
+/// How long a DNS lookup, a connection, a handshake and a login may take together.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -27,13 +28,13 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 /// Every node, named or discovered, gets the transport and the login of the seeds.
 pub struct Dialer {
     seeds: Vec<Address>,
-    login: RedisConnectionInfo,
+    login: Login,
     tls: Option<Tls>,
     allow_plaintext: bool,
     /// One for each node that has been reached.
     tallies: Mutex<HashMap<Address, Arc<Tally>>>,
     /// Why the last attempt to reach a node failed, until one succeeds.
-    faults: Mutex<HashMap<Address, String>>,
+    last_errors: Mutex<HashMap<Address, String>>,
 }
 
 struct Tls {
@@ -60,7 +61,7 @@ impl Dialer {
             .context("no Redis is named; add --redis URL")?;
         for seed in &seeds {
             ensure!(
-                settings(seed) == settings(first),
+                seed.is_tls == first.is_tls && seed.login == first.login,
                 "the --redis URLs of {} and {} differ in scheme, user, password or database; \
                  nodes of one deployment share them",
                 first.address,
@@ -76,8 +77,12 @@ impl Dialer {
             "Redis certificates are set, but the URL of {} does not use TLS; write rediss://",
             first.address
         );
+        let mut login = first.login.clone();
+        if let Some(path) = &args.redis_password_file {
+            login.read_password(path, files)?;
+        }
         let dialer = Self {
-            login: login(first, args, files)?,
+            login,
             tls: first
                 .is_tls
                 .then(|| Tls::load(args, files, policy))
@@ -85,21 +90,17 @@ impl Dialer {
             seeds: seeds.into_iter().map(|seed| seed.address).collect(),
             allow_plaintext,
             tallies: Mutex::default(),
-            faults: Mutex::default(),
+            last_errors: Mutex::default(),
         };
         dialer
             .seeds
             .iter()
-            .try_for_each(|seed| dialer.permit(seed, seed.is_local()))?;
+            .try_for_each(|seed| dialer.check_plaintext(seed, seed.is_local()))?;
         Ok(dialer)
     }
 
     pub fn seeds(&self) -> &[Address] {
         &self.seeds
-    }
-
-    pub fn login(&self) -> &RedisConnectionInfo {
-        &self.login
     }
 
     /// A logged-in connection of the `redis` crate, whose commands time out after `timeout`.
@@ -109,11 +110,13 @@ impl Dialer {
         timeout: Duration,
     ) -> Result<MultiplexedConnection> {
         let config = AsyncConnectionConfig::new().set_response_timeout(Some(timeout));
+        // `dial` logs in, so the crate is left with no set-up commands of its own.
+        let no_setup = RedisConnectionInfo::default().set_skip_set_lib_name();
         let connecting = async {
             let socket = self.dial(address).await?;
-            MultiplexedConnection::new_with_config(&self.login, socket, config)
+            MultiplexedConnection::new_with_config(&no_setup, socket, config)
                 .await
-                .map_err(|error| self.explain(address, &error))
+                .map_err(|error| self.record_failure(address, &error))
         };
         let (connection, driver) = tokio::time::timeout(CONNECT_TIMEOUT, connecting)
             .await
@@ -126,14 +129,16 @@ impl Dialer {
         Ok(connection)
     }
 
-    /// A verified stream on which nothing has been said. Names are resolved afresh each time.
+    /// Connects, verifies the node and logs in. Names are resolved again on each call.
     pub async fn dial(&self, address: &Address) -> Result<Box<dyn Socket>> {
-        let opened = self.open(address).await;
-        match &opened {
-            Ok(_) => self.faults().remove(address),
-            Err(error) => self.faults().insert(address.clone(), format!("{error:#}")),
-        };
-        opened
+        let mut socket = self.open(address).await.inspect_err(|error| {
+            self.last_errors()
+                .insert(address.clone(), format!("{error:#}"));
+        })?;
+        let login = self.login.send(&mut socket).await;
+        login.map_err(|error| self.record_failure(address, &error))?;
+        self.last_errors().remove(address);
+        Ok(socket)
     }
 
     async fn open(&self, address: &Address) -> Result<Box<dyn Socket>> {
@@ -146,11 +151,11 @@ impl Dialer {
             }
             Address::Tcp { host, port } => (host.as_str(), *port),
         };
-        self.permit(address, address.is_local())?;
+        self.check_plaintext(address, address.is_local())?;
         let tcp = service::net::dial((host, port))
             .await
             .with_context(unreachable)?;
-        self.permit(address, tcp.peer_addr()?.ip().to_canonical().is_loopback())?;
+        self.check_plaintext(address, tcp.peer_addr()?.ip().to_canonical().is_loopback())?;
         let Some(tls) = &self.tls else {
             self.tally(address);
             return Ok(Box::new(tcp));
@@ -186,7 +191,7 @@ impl Dialer {
         Hop {
             server_name,
             state: Some(role.to_owned()),
-            error: self.faults().get(address).cloned(),
+            error: self.last_errors().get(address).cloned(),
             policy: self.tls.as_ref().map(|tls| tls.report.clone()),
             ..Hop::new(
                 Direction::Outbound,
@@ -197,11 +202,16 @@ impl Dialer {
         }
     }
 
-    /// Words a failure of the first commands on a connection, with the likely fix.
-    pub fn explain(&self, address: &Address, error: &dyn std::fmt::Display) -> anyhow::Error {
+    /// Records for `/hops` that the first commands on a connection failed. Returns the error with
+    /// its likely fix.
+    pub fn record_failure(
+        &self,
+        address: &Address,
+        error: &dyn std::fmt::Display,
+    ) -> anyhow::Error {
         let error = error.to_string();
         let mentions = |words: &[&str]| words.iter().any(|word| error.contains(word));
-        let fix = if mentions(&["NOAUTH", "WRONGPASS", "uthenticat", "AUTH"]) {
+        let fix = if mentions(&["NOAUTH", "WRONGPASS", "AUTH"]) {
             "; check the user in the URL and --redis-password-file"
         } else if mentions(&["CertificateRequired", "UnknownCA", "BadCertificate"]) {
             "; it wants a client certificate that it trusts: check --redis-cert and --redis-key"
@@ -213,13 +223,15 @@ impl Dialer {
         } else {
             ""
         };
-        let fault = format!("Redis at {address} failed: {error}{fix}");
-        self.faults().insert(address.clone(), fault.clone());
-        anyhow!(fault)
+        let message = format!("Redis at {address} failed: {error}{fix}");
+        self.last_errors().insert(address.clone(), message.clone());
+        anyhow!(message)
     }
 
-    fn faults(&self) -> MutexGuard<'_, HashMap<Address, String>> {
-        self.faults.lock().unwrap_or_else(PoisonError::into_inner)
+    fn last_errors(&self) -> MutexGuard<'_, HashMap<Address, String>> {
+        self.last_errors
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn tally(&self, address: &Address) -> Arc<Tally> {
@@ -233,7 +245,7 @@ impl Dialer {
         self.tallies.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn permit(&self, address: &Address, is_local: bool) -> Result<()> {
+    fn check_plaintext(&self, address: &Address, is_local: bool) -> Result<()> {
         ensure!(
             is_local || self.tls.is_some() || self.allow_plaintext,
             "Redis at {address} would be reached over a network in the clear; \
@@ -267,39 +279,5 @@ impl Tls {
 
     fn name_for<'a>(&'a self, host: &'a str) -> &'a str {
         self.name.as_deref().unwrap_or(host)
-    }
-}
-
-fn settings(seed: &Seed) -> (bool, Option<&str>, Option<&str>, i64) {
-    (
-        seed.is_tls,
-        seed.login.username(),
-        seed.login.password(),
-        seed.login.db(),
-    )
-}
-
-fn login(seed: &Seed, args: &RedisArgs, files: &mut Files) -> Result<RedisConnectionInfo> {
-    let login = seed
-        .login
-        .clone()
-        .set_protocol(ProtocolVersion::RESP2)
-        .set_skip_set_lib_name();
-    match (&args.redis_password_file, login.password()) {
-        (Some(_), Some(_)) => {
-            bail!("both --redis and --redis-password-file give a password; keep one")
-        }
-        (Some(path), None) => {
-            let text = String::from_utf8(files.read(path)?)
-                .map_err(|_| anyhow!("{} is not UTF-8 text", path.display()))?;
-            let password = text
-                .trim_start_matches('\u{feff}')
-                .trim_end_matches(['\r', '\n']);
-            ensure!(!password.is_empty(), "{} holds no password", path.display());
-            Ok(login.set_password(password))
-        }
-        // A `nopass` user still has to be named in an AUTH, with any password.
-        (None, None) if login.username().is_some() => Ok(login.set_password("")),
-        (None, _) => Ok(login),
     }
 }

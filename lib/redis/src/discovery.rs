@@ -1,4 +1,4 @@
-//! Asking the nodes what the deployment looks like.
+//! Topology discovery: reads the slot map or the replication roles from the nodes.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,25 +9,27 @@ use futures_util::StreamExt;
 use redis::aio::MultiplexedConnection;
 use redis::{RedisResult, Value, cmd};
 
-use super::dial::CONNECT_TIMEOUT;
-use super::topology::{node, parse};
-use super::{Address, Dialer, Topology};
+use crate::address::Address;
+use crate::dial::{CONNECT_TIMEOUT, Dialer};
+use crate::error::ErrorKind;
+use crate::topology::{Topology, node_address, parse};
 
-/// How long one node has to itself before the next is asked too.
-const HEAD_START: Duration = Duration::from_millis(100);
+/// How long to wait for one node before the next is queried too.
+const HEDGE_DELAY: Duration = Duration::from_millis(100);
 
-/// Keeps its connections and the nodes it has heard of, so asking again is cheap and outlives the seeds.
+/// Keeps its connections and the nodes it has found, so a refresh is cheap and works without the seeds.
 pub struct Discovery {
     dialer: Arc<Dialer>,
     candidates: Vec<Address>,
     idle: Mutex<HashMap<Address, MultiplexedConnection>>,
-    asked: usize,
+    refreshes: usize,
 }
 
-enum Testimony {
-    Firsthand(Topology),
+enum Report {
+    /// From a Cluster node or a standalone primary.
+    Authoritative(Topology),
     /// From a standalone replica, which may follow a primary that is gone.
-    Hearsay(Topology),
+    FromReplica(Topology),
 }
 
 impl Discovery {
@@ -36,19 +38,19 @@ impl Discovery {
             candidates: dialer.seeds().to_vec(),
             dialer,
             idle: Mutex::default(),
-            asked: 0,
+            refreshes: 0,
         }
     }
 
-    /// The view of the first node to give one. The error is that of the first to fail.
-    pub async fn topology(&mut self) -> Result<Topology> {
-        let topology = self.survey().await?;
-        self.learn(&topology);
+    /// Returns the first authoritative answer, or else a replica's, or else the first error.
+    pub async fn discover(&mut self) -> Result<Topology> {
+        let topology = self.query_candidates().await?;
+        self.update_candidates(&topology);
         Ok(topology)
     }
 
-    /// Takes the nodes of a Cluster as further seeds.
-    pub fn learn(&mut self, topology: &Topology) {
+    /// Chooses the nodes to query next time: the seeds, and every node of a Cluster.
+    pub fn update_candidates(&mut self, topology: &Topology) {
         self.candidates = self.dialer.seeds().to_vec();
         if topology.is_cluster() {
             for shard in topology.shards() {
@@ -57,12 +59,12 @@ impl Discovery {
             }
             self.candidates.sort();
             self.candidates.dedup();
-            // Taking turns keeps one cut-off node from being believed for long.
-            self.asked += 1;
-            let turn = self.asked % self.candidates.len();
-            self.candidates.rotate_left(turn);
+            // Rotating the order limits how long the stale map of a partitioned node is used.
+            self.refreshes += 1;
+            let offset = self.refreshes % self.candidates.len();
+            self.candidates.rotate_left(offset);
         } else {
-            // A former primary that comes back unaware must not displace its successor.
+            // The current primary goes first, since an old one may restart and still claim the role.
             self.candidates
                 .sort_by_key(|seed| *seed != topology.shards()[0].primary);
         }
@@ -70,54 +72,60 @@ impl Discovery {
             .retain(|address, _| self.candidates.contains(address));
     }
 
-    async fn survey(&self) -> Result<Topology> {
-        let mut waiting = self.candidates.iter();
-        let mut asking = futures_util::stream::FuturesUnordered::new();
-        let (mut hearsay, mut failure) = (None, None);
+    /// Asks the candidates in order, with hedged requests, until one gives an authoritative answer.
+    async fn query_candidates(&self) -> Result<Topology> {
+        let mut remaining = self.candidates.iter();
+        let mut in_flight = futures_util::stream::FuturesUnordered::new();
+        let mut from_replica = None;
+        let mut first_error = None;
         loop {
-            asking.extend(waiting.next().map(|address| self.ask(address)));
-            match tokio::time::timeout(HEAD_START, asking.next()).await {
-                Ok(Some(Ok(Testimony::Firsthand(topology)))) => return Ok(topology),
-                Ok(Some(Ok(Testimony::Hearsay(topology)))) => hearsay = hearsay.or(Some(topology)),
-                Ok(Some(Err(error))) => failure = failure.or(Some(error)),
+            in_flight.extend(remaining.next().map(|address| self.query(address)));
+            match tokio::time::timeout(HEDGE_DELAY, in_flight.next()).await {
+                Ok(Some(Ok(Report::Authoritative(topology)))) => return Ok(topology),
+                Ok(Some(Ok(Report::FromReplica(topology)))) => {
+                    _ = from_replica.get_or_insert(topology)
+                }
+                Ok(Some(Err(error))) => _ = first_error.get_or_insert(error),
                 Ok(None) => break,
-                Err(_) if hearsay.is_some() && waiting.len() == 0 => break,
+                Err(_) if from_replica.is_some() && remaining.len() == 0 => break,
                 Err(_) => {}
             }
         }
-        hearsay
+        from_replica
             .map(Ok)
-            .or(failure.map(Err))
+            .or(first_error.map(Err))
             .context("no Redis is named")?
     }
 
-    async fn ask(&self, address: &Address) -> Result<Testimony> {
+    async fn query(&self, address: &Address) -> Result<Report> {
         let (description, connection) = self.describe(address).await?;
-        let testimony = match description.map_err(|error| self.dialer.explain(address, &error))? {
-            Description::Slots(slots) => Testimony::Firsthand(Topology::cluster(&slots, address)?),
+        let report = match description
+            .map_err(|error| self.dialer.record_failure(address, &error))?
+        {
+            Description::Slots(slots) => Report::Authoritative(Topology::cluster(&slots, address)?),
             Description::Role(role) => standalone(&role, address),
         };
         // A name that leads to a replica is resolved again next time: it may be about to move.
-        if let Testimony::Firsthand(_) = testimony {
+        if let Report::Authoritative(_) = report {
             self.idle().insert(address.clone(), connection);
         }
-        Ok(testimony)
+        Ok(report)
     }
 
-    /// Uses the connection that was kept. One that was closed while idle says nothing about the node.
+    /// Uses the idle connection if there is one, and dials again if it has been closed.
     async fn describe(
         &self,
         address: &Address,
     ) -> Result<(RedisResult<Description>, MultiplexedConnection)> {
-        let kept = self.idle().remove(address);
-        if let Some(mut connection) = kept {
-            match describe(&mut connection).await {
+        let idle = self.idle().remove(address);
+        if let Some(mut connection) = idle {
+            match describe(&mut connection, address).await {
                 Err(error) if error.is_connection_dropped() => {}
                 description => return Ok((description, connection)),
             }
         }
         let mut connection = self.dialer.connect(address, CONNECT_TIMEOUT).await?;
-        Ok((describe(&mut connection).await, connection))
+        Ok((describe(&mut connection, address).await, connection))
     }
 
     fn idle(&self) -> MutexGuard<'_, HashMap<Address, MultiplexedConnection>> {
@@ -130,11 +138,14 @@ enum Description {
     Role(Value),
 }
 
-/// `HELLO` needs no permission. A server or proxy that lacks it or refuses `ROLE` is a lone primary.
-async fn describe(connection: &mut MultiplexedConnection) -> RedisResult<Description> {
+/// `HELLO` needs no permission. A server or proxy that lacks it or refuses `ROLE` counts as a primary.
+async fn describe(
+    connection: &mut MultiplexedConnection,
+    address: &Address,
+) -> RedisResult<Description> {
     let hello = connection.send_packed_command(cmd("HELLO").arg(2)).await?;
     if let Value::ServerError(error) = &hello
-        && error.code() == "NOAUTH"
+        && ErrorKind::of(error.code(), address) == ErrorKind::Unauthenticated
     {
         return Err(error.clone().into());
     }
@@ -153,18 +164,18 @@ async fn describe(connection: &mut MultiplexedConnection) -> RedisResult<Descrip
     }
 }
 
-fn standalone(role: &Value, asked: &Address) -> Testimony {
+fn standalone(role: &Value, source: &Address) -> Report {
     let role = role.as_sequence().unwrap_or_default();
     if let [name, rest @ ..] = role
         && parse::<String>(name).as_deref() == Some("slave")
-        && let Some(primary) = node(&Value::Array(rest.to_vec()), asked)
+        && let Some(primary) = node_address(&Value::Array(rest.to_vec()), source)
     {
-        return Testimony::Hearsay(Topology::standalone(primary, vec![asked.clone()]));
+        return Report::FromReplica(Topology::standalone(primary, vec![source.clone()]));
     }
     let replicas = role.get(2).and_then(Value::as_sequence).unwrap_or_default();
     let replicas = replicas
         .iter()
-        .filter_map(|replica| node(replica, asked))
+        .filter_map(|replica| node_address(replica, source))
         .collect();
-    Testimony::Firsthand(Topology::standalone(asked.clone(), replicas))
+    Report::Authoritative(Topology::standalone(source.clone(), replicas))
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use inventory::format::{SLOTS, slot};
 use redis::Value;
 
-use super::Address;
+use crate::address::Address;
 
 const UNASSIGNED: u16 = u16::MAX;
 
@@ -30,17 +30,17 @@ impl Topology {
         }
     }
 
-    /// Reads the reply that `asked` gave to `CLUSTER SLOTS`.
-    pub fn cluster(reply: &Value, asked: &Address) -> Result<Self> {
-        let malformed = || format!("Redis at {asked} sent a malformed slot map");
+    /// Reads the reply that `source` gave to `CLUSTER SLOTS`.
+    pub fn cluster(reply: &Value, source: &Address) -> Result<Self> {
+        let malformed = || format!("Redis at {source} sent a malformed slot map");
         let ranges = reply.as_sequence().with_context(malformed)?;
         ensure!(
             !ranges.is_empty(),
-            "Redis at {asked} is a Cluster node that knows of no slots; create or join the cluster"
+            "Redis at {source} is a Cluster node that knows of no slots; create or join the cluster"
         );
         let ranges: Option<Vec<_>> = ranges
             .iter()
-            .map(|range| slot_range(range, asked))
+            .map(|range| slot_range(range, source))
             .collect();
         let mut ranges = ranges.with_context(malformed)?;
         // Nodes list the same cluster in different orders.
@@ -84,37 +84,37 @@ impl Topology {
     }
 }
 
-fn slot_range(range: &Value, asked: &Address) -> Option<(usize, usize, Shard)> {
+fn slot_range(range: &Value, source: &Address) -> Option<(usize, usize, Shard)> {
     let [first, last, primary, replicas @ ..] = range.as_sequence()? else {
         return None;
     };
     let mut replicas: Vec<_> = replicas
         .iter()
-        .filter_map(|replica| node(replica, asked))
+        .filter_map(|replica| node_address(replica, source))
         .collect();
     replicas.sort();
     Some((
         parse(first)?,
         parse(last)?,
         Shard {
-            primary: node(primary, asked)?,
+            primary: node_address(primary, source)?,
             replicas,
         },
     ))
 }
 
 /// A list that starts with a host and a port, as `CLUSTER SLOTS` and `ROLE` give them.
-pub(super) fn node(node: &Value, asked: &Address) -> Option<Address> {
+pub fn node_address(node: &Value, source: &Address) -> Option<Address> {
     let [host, port, ..] = node.as_sequence()? else {
         return None;
     };
-    Some(asked.neighbour(
+    Some(source.announced(
         &parse::<Option<String>>(host)?.unwrap_or_default(),
         parse(port)?,
     ))
 }
 
-pub(super) fn parse<T: redis::FromRedisValue>(value: &Value) -> Option<T> {
+pub fn parse<T: redis::FromRedisValue>(value: &Value) -> Option<T> {
     redis::from_redis_value_ref(value).ok()
 }
 
@@ -127,11 +127,11 @@ mod tests {
             let node = Value::Array(vec![Value::Nil, Value::Int(port)]);
             Value::Array(vec![Value::Int(first), Value::Int(last), node])
         };
-        let asked = Address::Tcp {
+        let source = Address::Tcp {
             host: "seed".into(),
             port: 1,
         };
-        Topology::cluster(&Value::Array(ranges.iter().map(range).collect()), &asked)
+        Topology::cluster(&Value::Array(ranges.iter().map(range).collect()), &source)
     }
 
     #[test]

@@ -1,179 +1,167 @@
-//! One request's reads: cut into bounded batches, sent to all their nodes at once, and followed
-//! through redirects and lost connections until the timeout.
+//! One request's reads: cut into bounded batches, sent to all their nodes at once, and retried
+//! after redirects and lost connections until the timeout.
 
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::request::{Lookup, Retry};
+use super::request::{PendingRequest, Retry};
 use super::router::Router;
 use crate::budget;
 use crate::query::{Query, SkuIndex};
-use crate::store::Fault;
+use crate::request_id::RequestId;
+use crate::store::error::StoreError;
 
-/// The first batch rests on a guess at the size of its SKUs, and later ones on what it found.
-const FIRST_BATCH_SKUS: usize = 128;
-const BATCH_SKUS: usize = 512;
+/// The first batch is smaller, since the size of its SKUs is estimated from other requests.
+const MAX_FIRST_BATCH_SKUS: usize = 128;
+const MAX_BATCH_SKUS: usize = 512;
 /// A node with this many of a worker's commands unanswered is given no new requests.
 const MAX_BACKLOG: usize = 1 << 17;
-const RETRY_PAUSE: Duration = Duration::from_millis(5);
+/// An invalidated entry and a redirect or two are routine. After that, the nodes need time to agree.
+const IMMEDIATE_RETRIES: usize = 3;
+const RETRY_DELAY: Duration = Duration::from_millis(5);
 
 pub struct Fetch {
     router: Rc<Router>,
-    lookup: Rc<Lookup>,
-    /// The first SKU that has not been asked for.
-    next: SkuIndex,
-    /// SKUs that did not fit their batch.
+    request: Rc<PendingRequest>,
+    /// The first SKU that has not been in a batch.
+    next_sku: SkuIndex,
+    /// SKUs whose records did not fit their batch.
     deferred: Vec<SkuIndex>,
-    sku_bytes: usize,
+    /// The estimate from which batches are sized.
+    bytes_per_sku: usize,
 }
 
 impl Fetch {
-    pub fn new(router: Rc<Router>, query: Query) -> Self {
-        let sku_bytes = router.sku_bytes(&query).get();
+    pub fn new(router: Rc<Router>, query: Query, id: RequestId) -> Self {
         Self {
+            bytes_per_sku: router.bytes_per_sku(&query).get(),
             router,
-            lookup: Lookup::new(query, Instant::now()),
-            next: 0,
+            request: PendingRequest::new(id, query, Instant::now()),
+            next_sku: 0,
             deferred: Vec::new(),
-            sku_bytes,
         }
     }
 
     pub fn is_done(&self) -> bool {
-        self.next == self.lookup.query.sku_count()
+        self.next_sku == self.request.query.sku_count()
             && self.deferred.is_empty()
-            && self.lookup.is_idle()
+            && self.request.is_idle()
     }
 
-    /// The next records to land, each behind a comma.
-    pub async fn next(&mut self) -> Result<Vec<u8>, Fault> {
-        let is_first = self.next == 0;
-        if self.lookup.is_idle() {
+    /// The next comma-prefixed records to arrive.
+    pub async fn next_records(&mut self) -> Result<Vec<u8>, StoreError> {
+        if self.request.is_idle() {
             self.send_batch()?;
-        } else if !self.lookup.is_expecting() {
-            // The time that the client took over the last piece is not the store's.
-            self.lookup.begin(Instant::now(), 0);
+        } else if !self.request.has_outstanding_reads() {
+            // The time that the client took over the last chunk does not count toward the timeout.
+            self.request.begin_batch(Instant::now(), 0);
         }
-        for round in 0.. {
-            poll_fn(|context| self.lookup.poll_landed(context)).await?;
-            if self.lookup.is_expecting() {
+        for attempt in 0.. {
+            poll_fn(|context| self.request.poll_batch(context)).await?;
+            if self.request.has_outstanding_reads() {
+                // The rest of the batch is overdue, so what has arrived goes ahead of it.
                 break;
             }
-            let retries = self.lookup.take_retries();
+            let retries = self.request.take_retries();
             if retries.is_empty() {
                 break;
             }
-            // A miss and a redirect or two are routine. Past that, the nodes need time to agree.
-            if round > 2 {
-                Box::pin(tokio::time::sleep(RETRY_PAUSE)).await;
+            if attempt >= IMMEDIATE_RETRIES {
+                tokio::time::sleep(RETRY_DELAY).await;
             }
-            self.send_again(retries)?;
+            self.send_retries(retries)?;
         }
-        let (is_cached, bytes) = (self.lookup.is_mostly_cached(), self.take_records());
-        // Gathering would slow each round trip of an answer that comes in pieces.
-        if is_cached && is_first && self.is_done() {
-            service::pace::count_cached(bytes.len());
-        }
-        Ok(bytes)
+        Ok(self.take_records())
     }
 
-    fn send_batch(&mut self) -> Result<(), Fault> {
-        let (lookup, query, now) = (&self.lookup, &self.lookup.query, Instant::now());
-        let is_first = self.next == 0;
-        let command_bytes: usize = query.locations().map(|location| location.len() + 8).sum();
-        let fitting = budget::batch_bytes() / (self.sku_bytes + command_bytes).max(1);
-        let size = fitting.clamp(
-            1,
-            if is_first {
-                FIRST_BATCH_SKUS
-            } else {
-                BATCH_SKUS
-            },
-        );
+    fn send_batch(&mut self) -> Result<(), StoreError> {
+        let request = &self.request;
+        let query = &request.query;
+        let is_first = self.next_sku == 0;
+        let size = self.batch_size();
         let deferred = self.deferred.len().min(size);
-        let fresh = self.next
-            ..query
-                .sku_count()
-                .min(self.next + (size - deferred) as SkuIndex);
-        self.next = fresh.end;
-        lookup.begin(
-            now,
-            (deferred + fresh.len()) * (self.sku_bytes + self.sku_bytes / 8),
-        );
+        let end = query
+            .sku_count()
+            .min(self.next_sku + (size - deferred) as SkuIndex);
+        let new_skus = self.next_sku..end;
+        self.next_sku = end;
+        let skus = deferred + new_skus.len();
+        let with_margin = self.bytes_per_sku + self.bytes_per_sku / 8;
+        request.begin_batch(Instant::now(), skus * with_margin);
+        tracing::debug!(request = request.id, skus, "starting a batch");
 
-        let routes = self.router.routes();
-        for sku in self.deferred.drain(..deferred).chain(fresh) {
-            match routes
-                .of(query.sku(sku))
-                .and_then(|route| route.reader().session())
-            {
-                Some(session) if is_first && session.backlog() >= MAX_BACKLOG => {
-                    return Err(Fault::Overloaded);
+        let shards = self.router.shards();
+        for sku in self.deferred.drain(..deferred).chain(new_skus) {
+            let shard = shards.of(query.sku(sku));
+            match shard.and_then(|shard| shard.choose_reader().schedule_flush()) {
+                Some(pipeline) if is_first && pipeline.backlog() >= MAX_BACKLOG => {
+                    return Err(StoreError::Overloaded);
                 }
-                Some(mut session) => session.read(lookup, sku),
-                None => postpone(lookup, sku, Retry::Anywhere),
+                Some(mut pipeline) => pipeline.read(request, sku),
+                None => self.request.retry_later(sku, Retry::Reroute),
             }
         }
-        self.router.watch(lookup);
+        self.router.enforce_deadlines(request);
         Ok(())
     }
 
+    /// How many SKUs, with their commands, are estimated to fill a batch.
+    fn batch_size(&self) -> usize {
+        let locations = self.request.query.locations();
+        let command_bytes: usize = locations.map(|location| location.len() + 8).sum();
+        let fitting = budget::batch_bytes() / (self.bytes_per_sku + command_bytes).max(1);
+        let max = if self.next_sku == 0 {
+            MAX_FIRST_BATCH_SKUS
+        } else {
+            MAX_BATCH_SKUS
+        };
+        fitting.clamp(1, max)
+    }
+
     #[cold]
-    fn send_again(&self, retries: Vec<(SkuIndex, Retry)>) -> Result<(), Fault> {
-        let (lookup, began) = (&self.lookup, self.lookup.began());
-        let is_late = began.elapsed() >= self.router.deployment.timeout;
-        let routes = self.router.routes();
+    fn send_retries(&self, retries: Vec<(SkuIndex, Retry)>) -> Result<(), StoreError> {
+        let request = &self.request;
+        let started_at = request.batch_started_at();
+        let has_timed_out = started_at.elapsed() >= self.router.deployment.timeout;
+        tracing::debug!(request = request.id, skus = retries.len(), "retrying");
+        let shards = self.router.shards();
         for (sku, retry) in retries {
-            let route = routes.of(lookup.query.sku(sku));
-            let link = match &retry {
-                Retry::Anywhere => route.map(|route| route.reader().clone()),
-                Retry::Primary => route.map(|route| route.primary().clone()),
-                Retry::Moved(address) | Retry::Ask(address) => Some(self.router.link(address)),
+            let shard = shards.of(request.query.sku(sku));
+            let connection = match &retry {
+                Retry::Reroute => shard.map(|shard| shard.choose_reader().clone()),
+                Retry::Primary => shard.map(|shard| shard.primary().clone()),
+                Retry::Moved(node) | Retry::Ask(node) => Some(self.router.connect(node)),
             };
-            let Some(link) = link else {
-                self.router.deployment.doubt_topology();
-                return Err(Fault::Unavailable);
+            let Some(connection) = connection else {
+                self.router.deployment.request_topology_refresh();
+                return Err(StoreError::Unavailable);
             };
-            let Some(mut session) = link.session() else {
-                let (fault, is_final) = link.outage(began);
-                if is_final || is_late {
-                    return Err(fault);
+            match connection.schedule_flush() {
+                Some(_) if has_timed_out => return Err(StoreError::Unavailable),
+                Some(mut pipeline) => pipeline.retry(request, sku, &retry),
+                None if has_timed_out || connection.should_fail_fast(started_at) => {
+                    return Err(connection.outage_error());
                 }
-                // The slot map may name a better node by the next round.
-                postpone(
-                    lookup,
-                    sku,
-                    if let Retry::Moved(_) = retry {
-                        Retry::Anywhere
-                    } else {
-                        retry
-                    },
-                );
-                continue;
-            };
-            if is_late {
-                return Err(Fault::Unavailable);
+                // The slot map may name a better node by the next attempt.
+                None if matches!(retry, Retry::Moved(_)) => {
+                    request.retry_later(sku, Retry::Reroute)
+                }
+                None => request.retry_later(sku, retry),
             }
-            session.read_directly(lookup, sku, matches!(retry, Retry::Ask(_)));
         }
-        self.router.watch(lookup);
+        self.router.enforce_deadlines(request);
         Ok(())
     }
 
     fn take_records(&mut self) -> Vec<u8> {
-        self.deferred.append(&mut self.lookup.take_deferred());
-        let (bytes, skus) = self.lookup.take_records();
-        if let Some(sku_bytes) = bytes.len().checked_div(skus) {
-            self.sku_bytes = sku_bytes;
-            let recent = self.router.sku_bytes(&self.lookup.query);
-            recent.set((recent.get() * 3 + sku_bytes) / 4);
+        self.deferred.append(&mut self.request.take_deferred());
+        let (bytes, skus) = self.request.take_records();
+        if let Some(bytes_per_sku) = bytes.len().checked_div(skus) {
+            self.bytes_per_sku = bytes_per_sku;
+            let average = self.router.bytes_per_sku(&self.request.query);
+            average.update(|average| (average * 3 + bytes_per_sku) / 4);
         }
         bytes
     }
-}
-
-fn postpone(lookup: &Lookup, sku: SkuIndex, retry: Retry) {
-    lookup.expect();
-    lookup.retry(sku, retry);
 }

@@ -10,12 +10,13 @@ use everyhop_redis::Address;
 use fastrand::Rng;
 use inventory::format::split_key;
 
-use super::cache::{Cache, MAX_AGE, Room};
-use super::request::{Lookup, Retry};
-use super::scanner::Scanner;
-use super::session::{Node, Session};
+use super::cache::{Cache, MAX_AGE};
+use super::cache_entry::CacheBudget;
+use super::pipeline::{NodeInfo, Pipeline};
+use super::request::{PendingRequest, Retry};
 use crate::metrics::METRICS;
 use crate::query::Query;
+use crate::resp::Scanner;
 
 const SKUS: usize = 3;
 
@@ -36,11 +37,9 @@ struct Key {
 #[derive(Default)]
 struct Redis {
     keys: [Key; SKUS],
+    is_cluster: bool,
     slot_map: u32,
-    knows_field_ttls: bool,
     tracks_next: bool,
-    watched: Option<usize>,
-    is_touched: bool,
     commands: VecDeque<Vec<Vec<u8>>>,
     output: VecDeque<u8>,
 }
@@ -60,21 +59,12 @@ impl Redis {
         let words: Vec<&[u8]> = command.iter().map(Vec::as_slice).collect();
         let is_tracking = std::mem::take(&mut self.tracks_next);
         let reply = match words[..] {
-            [b"CLIENT", b"INFO"] => {
-                let flags = if self.is_touched { "td" } else { "tU" };
-                format!("=22\r\ntxt:id=1 flags={flags} db=0\r\n")
-            }
             [b"CLIENT", ..] => {
                 self.tracks_next = true;
                 "+OK\r\n".to_owned()
             }
-            [b"UNWATCH"] => {
-                (self.watched, self.is_touched) = (None, false);
-                "+OK\r\n".to_owned()
-            }
             [b"PING"] => "+PONG\r\n".to_owned(),
             [b"CLUSTER", ..] => format!("*1\r\n:{}\r\n", self.slot_map),
-            [b"HPTTL", ..] if !self.knows_field_ttls => "-ERR unknown command\r\n".to_owned(),
             _ => self.execute_on_key(&words, is_tracking),
         };
         self.output.extend(reply.bytes());
@@ -89,22 +79,14 @@ impl Redis {
             return "-NOPERM no permissions to access a key\r\n".to_owned();
         }
         key.is_tracked |= is_tracking;
-        let (first, second) = ("$2\r\n{}\r\n", format!("$8\r\n{{{:06}}}\r\n", key.version));
+        let first = "$2\r\n{}\r\n";
+        let second = format!("$8\r\n{{{:06}}}\r\n", key.version);
         let ttl = |has_ttl| if has_ttl { ":50\r\n" } else { ":-1\r\n" };
         match (words, key.exists) {
-            ([b"WATCH", _], _) => {
-                self.watched = Some(sku);
-                "+OK\r\n".to_owned()
-            }
             ([b"PTTL", _], false) => ":-2\r\n".to_owned(),
             ([b"PTTL", _], true) => ttl(key.has_ttl).to_owned(),
-            ([b"HPTTL", _, _, b"2", ..], true) => {
-                format!("*2\r\n:-1\r\n{}", ttl(key.has_field_ttl))
-            }
-            ([b"HPTTL", ..], _) => "*1\r\n:-2\r\n".to_owned(),
             ([b"HGETALL", _], true) => format!("%2\r\n$1\r\nK\r\n{first}$1\r\nL\r\n{second}"),
             ([b"HGETALL", _], false) => "%0\r\n".to_owned(),
-            ([b"HMGET", _, b"K"], true) => format!("*1\r\n{first}"),
             ([b"HMGET", ..], true) => format!("*1\r\n{second}"),
             ([b"HMGET", ..], false) => "*1\r\n_\r\n".to_owned(),
             (_, true) => format!("*2\r\n{first}{second}"),
@@ -113,36 +95,36 @@ impl Redis {
     }
 
     /// Another client, or time, changes something.
-    fn change(&mut self, rng: &mut Rng, is_cluster: bool, now: Instant) {
+    fn change(&mut self, rng: &mut Rng, now: Instant) {
         let sku = rng.usize(..SKUS);
         let key = &mut self.keys[sku];
         match rng.u8(..40) {
             _ if key.has_moved && rng.u8(..4) > 0 => key.change(now),
-            // A slot that returns comes with its keys, and restoring those is announced.
+            // A slot that returns comes with its keys, and restoring those invalidates them.
             _ if key.has_moved => {
                 key.has_moved = false;
                 self.slot_map += 1;
-                self.announce(sku);
+                self.invalidate(sku);
             }
             _ if key.has_ttl => {
-                (key.exists, key.has_ttl) = (false, false);
+                key.exists = false;
+                key.has_ttl = false;
                 key.change(now);
             }
-            0 if is_cluster => {
+            0 if self.is_cluster => {
                 key.has_moved = true;
                 self.slot_map += 1;
             }
             _ if key.is_denied => {
                 key.is_denied = false;
-                self.announce(sku);
+                self.invalidate(sku);
             }
-            // A field expires, in silence.
+            // A field expires, with no invalidation.
             _ if key.has_field_ttl && rng.bool() => key.change(now + MAX_AGE),
             // SWAPDB, with a database that has the same keys.
             1..=3 => {
                 let swapped = self.keys.iter_mut().filter(|key| key.exists);
                 swapped.for_each(|key| key.change(now + MAX_AGE));
-                self.is_touched |= self.watched.is_some_and(|sku| self.keys[sku].exists);
             }
             7 | 8 => {
                 key.is_denied = true;
@@ -150,23 +132,24 @@ impl Redis {
             }
             4 => {
                 for key in &mut self.keys {
-                    (key.exists, key.has_ttl, key.is_tracked) = (false, false, false);
+                    key.exists = false;
+                    key.has_ttl = false;
+                    key.is_tracked = false;
                     key.change(now);
                 }
-                self.is_touched = true;
                 self.output.extend(b">2\r\n$10\r\ninvalidate\r\n_\r\n");
             }
             kind => {
-                (key.exists, key.has_ttl) = (kind != 5, kind == 6);
-                key.has_field_ttl = kind == 9 && self.knows_field_ttls;
+                key.exists = kind != 5;
+                key.has_ttl = kind == 6;
+                key.has_field_ttl = kind == 9;
                 key.change(now);
-                self.announce(sku);
+                self.invalidate(sku);
             }
         }
     }
 
-    fn announce(&mut self, sku: usize) {
-        self.is_touched |= self.watched == Some(sku);
+    fn invalidate(&mut self, sku: usize) {
         if std::mem::take(&mut self.keys[sku].is_tracked) {
             self.output.extend(
                 format!(">2\r\n$10\r\ninvalidate\r\n*1\r\n$12\r\n{{sku:{sku}}}:full\r\n").bytes(),
@@ -183,9 +166,9 @@ impl Redis {
         }
     }
 
-    fn hang_up(&mut self) {
+    fn disconnect(&mut self) {
         self.keys.iter_mut().for_each(|key| key.is_tracked = false);
-        (self.tracks_next, self.watched, self.is_touched) = (false, None, false);
+        self.tracks_next = false;
         self.commands.clear();
         self.output.clear();
     }
@@ -193,44 +176,49 @@ impl Redis {
 
 /// Runs one history, and returns how many requests were answered.
 fn run(seed: u64) -> usize {
-    let (mut rng, mut now, is_cluster) =
-        (Rng::with_seed(seed), Instant::now(), seed.is_multiple_of(2));
-    let room = Arc::new(Room::new(1 << 20));
+    let mut rng = Rng::with_seed(seed);
+    let mut now = Instant::now();
+    let is_cluster = seed.is_multiple_of(2);
+    let budget = Arc::new(CacheBudget::new(1 << 20));
     let connect = |now| {
         let address = Address::Tcp {
             host: "model".into(),
             port: 1,
         };
-        let node = Node {
+        let node = NodeInfo {
             address,
             is_cluster,
             is_replica: false,
             speaks_resp3: true,
-            // Half of the models then turn out to know `HPTTL` all the same.
-            predates_field_expiry: true,
             reads_per_fence: 0,
         };
-        Session::new(node, Some(Cache::new(room.clone(), now)))
+        Pipeline::new(node, Some(Cache::new(budget.clone(), now)))
     };
-    let (mut redis, mut session, mut input) = (Redis::default(), connect(now), Vec::new());
-    redis.knows_field_ttls = rng.bool();
-    // Entries are renewed only in a history that is calm enough for them to grow old.
-    let calm = rng.choice([1, 4, 10]).unwrap();
-    let mut requests: Vec<(Rc<Lookup>, u32)> = Vec::new();
+    let mut redis = Redis {
+        is_cluster,
+        ..Redis::default()
+    };
+    let mut pipeline = connect(now);
+    let mut scanner = Scanner::default();
+    let mut input = Vec::new();
+    // Entries expire only in a history with few enough changes.
+    let change_rarity = rng.choice([1, 4, 10]).unwrap();
+    let mut requests: Vec<(Rc<PendingRequest>, u32)> = Vec::new();
     let mut answered = 0;
     for step in 0..4000 {
         match rng.u16(..1000) {
             0..120 => {
                 let sku = rng.usize(..SKUS);
                 let form = format!("sku={sku}{}", if rng.bool() { "&location=L" } else { "" });
-                let lookup = Lookup::new(Query::parse(None, &[form.as_bytes()]).unwrap(), now);
+                let request =
+                    PendingRequest::new(0, Query::parse(None, &[form.as_bytes()]).unwrap(), now);
                 let due = redis.keys[sku].due.iter().filter(|(_, due)| *due <= now);
-                session.read(&lookup, 0);
-                requests.push((lookup, due.map(|(version, _)| *version).max().unwrap_or(0)));
+                pipeline.read(&request, 0);
+                requests.push((request, due.map(|(version, _)| *version).max().unwrap_or(0)));
             }
             120..250 => {
                 let mut bytes = Vec::new();
-                session.flush(&mut bytes, now);
+                pipeline.flush(&mut bytes, now);
                 redis.accept(&bytes);
             }
             250..550 => redis.execute(),
@@ -240,33 +228,35 @@ fn run(seed: u64) -> usize {
                         .output
                         .drain(..rng.usize(..60).min(redis.output.len())),
                 );
-                let (used, _) = session.receive(&input, now).unwrap();
-                input.drain(..used);
+                let received = pipeline.receive(&mut scanner, &input, now).unwrap();
+                input.drain(..received.bytes);
             }
-            800..830 if rng.u8(..calm) == 0 => redis.change(&mut rng, is_cluster, now),
+            800..830 if rng.u8(..change_rarity) == 0 => redis.change(&mut rng, now),
             830..850 => {
                 now += Duration::from_millis(rng.choice([10, 90, 400, 1100]).unwrap());
-                session.sweep(now);
+                pipeline.cache.as_mut().unwrap().evict_expired(now);
             }
             850 => {
-                session = connect(now);
-                redis.hang_up();
+                pipeline = connect(now);
+                redis.disconnect();
+                scanner = Scanner::default();
                 input.clear();
             }
-            // Requests wake whenever they do, so late that much may have changed.
-            _ => requests.retain_mut(|(lookup, oldest)| {
-                if lookup.is_expecting() {
+            // A request may wake long after its replies, when much has changed.
+            _ => requests.retain_mut(|(request, oldest)| {
+                if request.has_outstanding_reads() {
                     return true;
                 }
-                match lookup.take_retries().pop() {
+                match request.take_retries().pop() {
                     Some((_, Retry::Moved(_))) => return false,
-                    Some(_) => {
-                        session.read_directly(lookup, 0, false);
+                    Some((sku, retry)) => {
+                        pipeline.retry(request, sku, &retry);
                         return true;
                     }
                     None => {}
                 }
-                if let Some([b'{', digits @ .., b'}']) = lookup.take_records().0.last_chunk::<8>() {
+                if let Some([b'{', digits @ .., b'}']) = request.take_records().0.last_chunk::<8>()
+                {
                     let version: u32 = str::from_utf8(digits).unwrap().parse().unwrap();
                     assert!(
                         version >= *oldest,
@@ -278,20 +268,17 @@ fn run(seed: u64) -> usize {
             }),
         }
     }
-    drop((session, requests));
-    assert_eq!(room.used(), 0, "seed {seed}");
+    drop((pipeline, requests));
+    assert_eq!(budget.used(), 0, "seed {seed}");
     answered
 }
 
 #[test]
 fn no_interleaving_gives_a_stale_answer() {
     let answered: usize = (0..600).map(run).sum();
-    let (hits, renewals) = (
-        METRICS.cache_hits.get() as usize,
-        METRICS.cache_renewals.get(),
-    );
+    let hits = METRICS.cache_hits.get() as usize;
     assert!(
-        answered > 100_000 && hits > answered / 5 && renewals > 2_000,
-        "too little was tested: {hits} hits and {renewals} renewals in {answered}"
+        answered > 100_000 && hits > answered / 5,
+        "too little was tested: {hits} hits in {answered}"
     );
 }

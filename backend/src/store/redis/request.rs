@@ -1,6 +1,7 @@
-//! Where a request meets its replies: connections land records here, and the request takes them.
+//! The state that a request shares with the connection tasks. They put the result of each read
+//! here and wake the request, which takes the results out.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::mem::take;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
@@ -9,216 +10,179 @@ use std::time::{Duration, Instant};
 use everyhop_redis::Address;
 use smallvec::SmallVec;
 
-use super::cache::Entry;
+use super::cache_entry::Entry;
 use super::records::Records;
-use crate::budget::{self, Held};
+use crate::budget::{self, Reservation};
 use crate::query::{Query, SkuIndex};
-use crate::store::Fault;
+use crate::request_id::RequestId;
+use crate::store::error::StoreError;
 
-/// A batch leaves in one piece, and so in one write, unless part of it takes longer than this.
-const PATIENCE: Duration = Duration::from_millis(20);
+/// A batch becomes one chunk, and so one write, unless part of it takes longer than this.
+const PARTIAL_BATCH_DELAY: Duration = Duration::from_millis(20);
 
-pub struct Lookup {
+pub struct PendingRequest {
+    pub id: RequestId,
     pub query: Query,
-    landing: RefCell<Landing>,
+    batch_started_at: Cell<Instant>,
+    buffer: RefCell<ReplyBuffer>,
 }
 
-/// Where to read a SKU again. A second read never uses the cache, so it cannot miss twice.
+/// Where to read a SKU again. A retry never uses the cache, so it cannot miss twice.
 #[derive(Clone, Debug)]
 pub enum Retry {
-    Anywhere,
+    /// On the node that the router chooses.
+    Reroute,
     Primary,
-    Moved(Box<Address>),
-    Ask(Box<Address>),
+    Moved(Address),
+    Ask(Address),
 }
 
-/// Every SKU that is expected ends in exactly one of `records`, `hits`, `retries`, `deferred` and `fault`.
-struct Landing {
-    expected: usize,
-    expected_bytes: usize,
-    began: Instant,
+/// Each outstanding read ends in exactly one of `records`, `hits`, `retries`, `deferred` and `error`.
+#[derive(Default)]
+struct ReplyBuffer {
+    outstanding: usize,
+    estimated_bytes: usize,
+    /// Comma-prefixed, from Redis's replies.
     records: Vec<u8>,
-    held: Held,
-    /// The size past which `records` takes no more, set when the first lands.
-    limit: usize,
-    /// How many SKUs made `records`.
-    answered: usize,
+    /// How many SKUs are in `records`.
+    skus: usize,
+    /// The size past which `records` takes no more, set at the first reply.
+    max_bytes: usize,
+    reservation: Reservation,
     hits: Vec<Rc<Entry>>,
     retries: Vec<(SkuIndex, Retry)>,
+    /// SKUs whose records did not fit, and which a later batch reads again.
     deferred: Vec<SkuIndex>,
-    fault: Option<Fault>,
+    error: Option<StoreError>,
+    /// Whether what has arrived should be sent without the rest of its batch.
     is_overdue: bool,
     waker: Option<Waker>,
 }
 
-impl Lookup {
-    pub fn new(query: Query, now: Instant) -> Rc<Self> {
-        let landing = Landing {
-            expected: 0,
-            expected_bytes: 0,
-            began: now,
-            records: Vec::new(),
-            held: Held::default(),
-            limit: 0,
-            answered: 0,
-            hits: Vec::new(),
-            retries: Vec::new(),
-            deferred: Vec::new(),
-            fault: None,
-            is_overdue: false,
-            waker: None,
-        };
+/// What a connection's task calls, once for each read.
+impl PendingRequest {
+    /// Lets `write` append one SKU's records. If the batch is already far larger than estimated,
+    /// the SKU is deferred instead, which keeps memory bounded.
+    pub fn push_records(&self, sku: SkuIndex, write: impl FnOnce(&mut Vec<u8>)) {
+        let buffer = &mut *self.buffer.borrow_mut();
+        if buffer.skus == 0 {
+            buffer.max_bytes = 2 * budget::batch_bytes();
+            buffer
+                .records
+                .reserve(buffer.estimated_bytes.min(buffer.max_bytes));
+        }
+        if buffer.records.len() < buffer.max_bytes {
+            write(&mut buffer.records);
+            buffer.reservation.resize(buffer.records.capacity());
+            buffer.skus += 1;
+        } else {
+            buffer.deferred.push(sku);
+        }
+        buffer.finish_read();
+    }
+
+    /// The request copies the entry later, so that the bytes are still in the CPU's cache when they
+    /// are encrypted.
+    pub fn push_hit(&self, entry: Rc<Entry>) {
+        let buffer = &mut *self.buffer.borrow_mut();
+        buffer.hits.reserve(buffer.outstanding);
+        buffer.hits.push(entry);
+        buffer.finish_read();
+    }
+
+    pub fn push_retry(&self, sku: SkuIndex, retry: Retry) {
+        let buffer = &mut *self.buffer.borrow_mut();
+        buffer.retries.push((sku, retry));
+        buffer.finish_read();
+    }
+
+    pub fn push_error(&self, error: StoreError) {
+        let buffer = &mut *self.buffer.borrow_mut();
+        buffer.error.get_or_insert(error);
+        buffer.finish_read();
+        buffer.wake();
+    }
+}
+
+/// What the request's own task calls.
+impl PendingRequest {
+    pub fn new(id: RequestId, query: Query, now: Instant) -> Rc<Self> {
         Rc::new(Self {
+            id,
             query,
-            landing: RefCell::new(landing),
+            batch_started_at: Cell::new(now),
+            buffer: RefCell::default(),
         })
     }
 
-    // What a connection calls.
-
-    pub fn expect(&self) {
-        self.landing.borrow_mut().expected += 1;
+    /// Starts the batch's timeout.
+    pub fn begin_batch(&self, now: Instant, estimated_bytes: usize) {
+        self.batch_started_at.set(now);
+        self.buffer.borrow_mut().estimated_bytes = estimated_bytes;
     }
 
-    /// Lets `write` append one SKU's records. When SKUs turn out far larger than was guessed, the
-    /// rest of the batch is dropped and read again later, which keeps memory bounded.
-    pub fn land(&self, sku: SkuIndex, write: impl FnOnce(&mut Vec<u8>)) {
-        let write = |out: &mut Vec<u8>| {
-            write(out);
-            Some(())
-        };
-        if self.try_land(write).is_none() {
-            let landing = &mut *self.landing.borrow_mut();
-            landing.deferred.push(sku);
-            landing.arrived();
-        }
+    pub fn batch_started_at(&self) -> Instant {
+        self.batch_started_at.get()
     }
 
-    /// The SKU is still expected if there is no room for it, or `write` declines.
-    #[inline]
-    pub fn try_land<T>(&self, write: impl FnOnce(&mut Vec<u8>) -> Option<T>) -> Option<T> {
-        let landing = &mut *self.landing.borrow_mut();
-        if landing.answered == 0 {
-            landing.limit = 2 * budget::batch_bytes();
-            landing
-                .records
-                .reserve(landing.expected_bytes.min(landing.limit));
-        }
-        if landing.records.len() >= landing.limit {
-            return None;
-        }
-        let written = write(&mut landing.records);
-        landing.held.set(landing.records.capacity());
-        if written.is_some() {
-            landing.answered += 1;
-            landing.arrived();
-        }
-        written
+    pub fn begin_read(&self) {
+        self.buffer.borrow_mut().outstanding += 1;
     }
 
-    /// The entry is copied later, by the request, so its bytes are still in the CPU's cache when
-    /// they are encrypted.
-    pub fn hit(&self, entry: Rc<Entry>) {
-        let landing = &mut *self.landing.borrow_mut();
-        landing.hits.reserve(landing.expected);
-        landing.hits.push(entry);
-        landing.arrived();
+    /// For a SKU that could not be sent, because its node is down or unknown.
+    pub fn retry_later(&self, sku: SkuIndex, retry: Retry) {
+        self.buffer.borrow_mut().retries.push((sku, retry));
     }
 
-    pub fn retry(&self, sku: SkuIndex, retry: Retry) {
-        let landing = &mut *self.landing.borrow_mut();
-        landing.retries.push((sku, retry));
-        landing.arrived();
+    pub fn has_outstanding_reads(&self) -> bool {
+        self.buffer.borrow().outstanding > 0
     }
 
-    pub fn fail(&self, fault: Fault) {
-        let landing = &mut *self.landing.borrow_mut();
-        landing.fault.get_or_insert(fault);
-        landing.expected -= 1;
-        landing.wake();
-    }
-
-    /// Applies the deadlines. The answer is `Ok(false)` once nothing is expected.
-    pub fn watch(&self, now: Instant, timeout: Duration) -> Result<bool, Fault> {
-        let landing = &mut *self.landing.borrow_mut();
-        if landing.expected == 0 || landing.fault.is_some() {
-            return Ok(false);
-        }
-        if now >= landing.began + timeout {
-            landing.wake();
-            return Err(landing.fault.insert(Fault::Timeout).clone());
-        }
-        if now >= landing.began + PATIENCE && landing.has_records() {
-            landing.is_overdue = true;
-            landing.wake();
-        }
-        Ok(true)
-    }
-
-    // What the request calls.
-
-    /// Starts the clock of a batch that is guessed to come to `bytes`.
-    pub fn begin(&self, now: Instant, bytes: usize) {
-        let landing = &mut *self.landing.borrow_mut();
-        (landing.began, landing.expected_bytes) = (now, bytes);
-    }
-
-    pub fn began(&self) -> Instant {
-        self.landing.borrow().began
-    }
-
-    pub fn is_expecting(&self) -> bool {
-        self.landing.borrow().expected > 0
-    }
-
-    /// Whether everything that was asked for has been taken or deferred.
+    /// Whether every read so far has been taken or deferred.
     pub fn is_idle(&self) -> bool {
-        let landing = self.landing.borrow();
-        landing.expected == 0
-            && !landing.has_records()
-            && landing.retries.is_empty()
-            && landing.fault.is_none()
+        let buffer = self.buffer.borrow();
+        buffer.outstanding == 0
+            && !buffer.has_records()
+            && buffer.retries.is_empty()
+            && buffer.error.is_none()
     }
 
     /// Ready when all of the batch has arrived, or some of it has and the rest is overdue.
-    pub fn poll_landed(&self, context: &Context) -> Poll<Result<(), Fault>> {
-        let landing = &mut *self.landing.borrow_mut();
-        if let Some(fault) = &landing.fault {
-            return Poll::Ready(Err(fault.clone()));
+    pub fn poll_batch(&self, context: &Context) -> Poll<Result<(), StoreError>> {
+        let buffer = &mut *self.buffer.borrow_mut();
+        if let Some(error) = &buffer.error {
+            return Poll::Ready(Err(error.clone()));
         }
-        if take(&mut landing.is_overdue) || landing.expected == 0 {
+        if take(&mut buffer.is_overdue) || buffer.outstanding == 0 {
             return Poll::Ready(Ok(()));
         }
-        landing.waker = Some(context.waker().clone());
+        buffer.waker = Some(context.waker().clone());
         Poll::Pending
     }
 
-    pub fn is_mostly_cached(&self) -> bool {
-        let landing = self.landing.borrow();
-        landing.hits.len() > landing.answered
-    }
-
     pub fn take_retries(&self) -> Vec<(SkuIndex, Retry)> {
-        take(&mut self.landing.borrow_mut().retries)
+        take(&mut self.buffer.borrow_mut().retries)
     }
 
     pub fn take_deferred(&self) -> Vec<SkuIndex> {
-        take(&mut self.landing.borrow_mut().deferred)
+        take(&mut self.buffer.borrow_mut().deferred)
     }
 
-    /// Up to about a batch of records, each behind a comma, and how many SKUs made them.
+    /// Up to about a batch of comma-prefixed records, and the number of their SKUs.
     pub fn take_records(&self) -> (Vec<u8>, usize) {
-        let landing = &mut *self.landing.borrow_mut();
-        let mut bytes = take(&mut landing.records);
-        landing.held.set(0);
-        let all = landing.hits.iter().filter_map(|entry| entry.records());
+        let buffer = &mut *self.buffer.borrow_mut();
+        let mut bytes = take(&mut buffer.records);
+        buffer.reservation.resize(0);
+        let cached = buffer.hits.iter().filter_map(|entry| entry.records());
         if self.query.is_filtered() {
-            all.clone().take(64).for_each(Records::prefetch);
+            cached.clone().take(64).for_each(Records::prefetch);
         }
-        // Finding them all first sizes the answer exactly, and lets the copies overlap their waits.
-        let (mut parts, limit) = (SmallVec::<[&[u8]; 64]>::new(), budget::batch_bytes());
-        let (mut size, mut hits) = (bytes.len(), 0);
-        for records in all {
+        // The cached records are found first, so that the chunk grows once.
+        let limit = budget::batch_bytes();
+        let mut parts = SmallVec::<[&[u8]; 64]>::new();
+        let mut size = bytes.len();
+        let mut hits = 0;
+        for records in cached {
             if size >= limit {
                 break;
             }
@@ -228,23 +192,52 @@ impl Lookup {
             });
             hits += 1;
         }
-        bytes.reserve_exact(size + 2 - bytes.len());
-        parts
-            .into_iter()
-            .for_each(|part| bytes.extend_from_slice(part));
-        landing.hits.drain(..hits);
-        (bytes, take(&mut landing.answered) + hits)
+        bytes.reserve_exact(size + "[]".len() - bytes.len());
+        for part in parts {
+            bytes.extend_from_slice(part);
+        }
+        buffer.hits.drain(..hits);
+        (bytes, take(&mut buffer.skus) + hits)
     }
 }
 
-impl Landing {
+/// What the router's timer calls.
+impl PendingRequest {
+    /// Fails the request if its batch has taken `timeout`, and wakes it if part of it is overdue.
+    pub fn check_deadlines(&self, now: Instant, timeout: Duration) -> BatchState {
+        let buffer = &mut *self.buffer.borrow_mut();
+        let elapsed = now.saturating_duration_since(self.batch_started_at());
+        if buffer.outstanding == 0 || buffer.error.is_some() {
+            return BatchState::Finished;
+        }
+        if elapsed >= timeout {
+            buffer.error = Some(StoreError::Timeout);
+            buffer.wake();
+            return BatchState::TimedOut;
+        }
+        if elapsed >= PARTIAL_BATCH_DELAY && buffer.has_records() {
+            buffer.is_overdue = true;
+            buffer.wake();
+        }
+        BatchState::Waiting
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum BatchState {
+    Waiting,
+    Finished,
+    TimedOut,
+}
+
+impl ReplyBuffer {
     fn has_records(&self) -> bool {
         !self.records.is_empty() || !self.hits.is_empty()
     }
 
-    fn arrived(&mut self) {
-        self.expected -= 1;
-        if self.expected == 0 {
+    fn finish_read(&mut self) {
+        self.outstanding -= 1;
+        if self.outstanding == 0 {
             self.wake();
         }
     }

@@ -1,4 +1,4 @@
-//! A worker's links to the nodes, and the choice among them.
+//! A worker's connections to the Redis nodes, and the choice of one for each SKU.
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::HashMap;
@@ -11,36 +11,38 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::connection::{Link, PROBE_INTERVAL};
-use super::request::Lookup;
-use super::{Deployment, ReadFrom};
+use super::connection::{HEARTBEAT_INTERVAL, NodeConnection};
+use super::deployment::{Deployment, ReadFrom};
+use super::request::{BatchState, PendingRequest};
 use crate::query::Query;
 
-/// How often the deadlines of waiting requests are looked at.
-const WATCH_INTERVAL: Duration = Duration::from_millis(10);
+const DEADLINE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+/// A node that only a redirect has named is forgotten once it has been down for this long.
+const REDIRECT_TARGET_TIMEOUT: Duration = Duration::from_secs(5);
 /// Pessimistic, until the first answers correct it.
-const FIRST_GUESS_BYTES: usize = 4096;
+const INITIAL_BYTES_PER_SKU: usize = 4096;
 
 pub struct Router {
     pub deployment: Arc<Deployment>,
-    routes: RefCell<Routes>,
-    /// Those of `routes`, and any that a redirect has named since.
-    links: RefCell<HashMap<Address, Rc<Link>>>,
-    /// One timer serves them all: a timer each would cost a system call whenever the worker was idle.
-    watched: RefCell<Vec<Weak<Lookup>>>,
-    is_watching: Cell<bool>,
-    /// The recent bytes per SKU, for each view with and without a filter.
-    sku_bytes: [[Cell<usize>; 2]; 2],
+    shards: RefCell<ShardMap>,
+    /// Those of `shards`, and any that a redirect has named since the topology changed.
+    connections: RefCell<HashMap<Address, Rc<NodeConnection>>>,
+    /// The requests with a batch in flight. One timer serves them all, since a timer for each would
+    /// cost a system call whenever the worker was idle.
+    waiting: RefCell<Vec<Weak<PendingRequest>>>,
+    /// A moving average for each view, without and with named locations.
+    bytes_per_sku: [[Cell<usize>; 2]; 2],
 }
 
-pub(super) struct Routes {
+pub struct ShardMap {
     topology: Arc<Topology>,
-    shards: Vec<Route>,
+    /// In the order of the topology's shards.
+    shards: Vec<ShardNodes>,
 }
 
 /// The nodes of one shard that may be read, primary first.
-pub(super) struct Route {
-    links: Vec<Rc<Link>>,
+pub struct ShardNodes {
+    connections: Vec<Rc<NodeConnection>>,
     nearest: Cell<usize>,
 }
 
@@ -51,140 +53,162 @@ impl Router {
         let topology = topologies.borrow_and_update().clone();
         let router = Rc::new(Self {
             deployment,
-            routes: RefCell::new(Routes {
+            shards: RefCell::new(ShardMap {
                 topology: topology.clone(),
                 shards: Vec::new(),
             }),
-            links: RefCell::default(),
-            watched: RefCell::default(),
-            is_watching: Cell::new(false),
-            sku_bytes: [[FIRST_GUESS_BYTES; 2]; 2].map(|guesses| guesses.map(Cell::new)),
+            connections: RefCell::default(),
+            waiting: RefCell::default(),
+            bytes_per_sku: [[INITIAL_BYTES_PER_SKU; 2]; 2].map(|view| view.map(Cell::new)),
         });
-        router.adopt(topology);
-        spawn_local(Self::maintain(Rc::downgrade(&router), topologies));
+        router.set_topology(topology);
+        spawn_local(Self::follow_topology(Rc::downgrade(&router), topologies));
         router
     }
 
-    pub(super) fn routes(&self) -> Ref<'_, Routes> {
-        self.routes.borrow()
+    pub(super) fn shards(&self) -> Ref<'_, ShardMap> {
+        self.shards.borrow()
     }
 
-    pub(super) fn link(&self, address: &Address) -> Rc<Link> {
-        let open = || Rc::new(Link::open(address.clone(), self.deployment.clone()));
-        self.links
-            .borrow_mut()
+    /// Returns the connection to a node, which is opened if there is none.
+    pub(super) fn connect(&self, address: &Address) -> Rc<NodeConnection> {
+        let open = || {
+            Rc::new(NodeConnection::open(
+                address.clone(),
+                self.deployment.clone(),
+            ))
+        };
+        let mut connections = self.connections.borrow_mut();
+        connections
             .entry(address.clone())
             .or_insert_with(open)
             .clone()
     }
 
-    pub(super) fn sku_bytes(&self, query: &Query) -> &Cell<usize> {
-        &self.sku_bytes[query.view() as usize][usize::from(query.is_filtered())]
+    pub(super) fn bytes_per_sku(&self, query: &Query) -> &Cell<usize> {
+        &self.bytes_per_sku[query.view() as usize][usize::from(query.is_filtered())]
     }
 
-    /// Holds a lookup to its deadlines until it expects nothing more.
-    pub(super) fn watch(self: &Rc<Self>, lookup: &Rc<Lookup>) {
-        self.watched.borrow_mut().push(Rc::downgrade(lookup));
-        if !self.is_watching.replace(true) {
-            spawn_local(self.clone().apply_deadlines());
+    /// Checks a request's deadlines periodically, until it has no outstanding reads.
+    pub(super) fn enforce_deadlines(self: &Rc<Self>, request: &Rc<PendingRequest>) {
+        let mut waiting = self.waiting.borrow_mut();
+        if waiting.is_empty() {
+            spawn_local(self.clone().deadline_loop());
         }
+        waiting.push(Rc::downgrade(request));
     }
 
-    async fn apply_deadlines(self: Rc<Self>) {
-        while !self.watched.borrow().is_empty() {
-            sleep(WATCH_INTERVAL).await;
+    /// Runs for as long as `waiting` is not empty.
+    async fn deadline_loop(self: Rc<Self>) {
+        while !self.waiting.borrow().is_empty() {
+            sleep(DEADLINE_CHECK_INTERVAL).await;
             let now = Instant::now();
-            // Replies that came while this process was paused are read before anyone is judged late.
+            // Replies that came while this process was paused are read before any request times out.
             tokio::task::yield_now().await;
-            self.watched.borrow_mut().retain(|lookup| {
-                let watched = lookup.upgrade().map_or(Ok(false), |lookup| {
-                    lookup.watch(now, self.deployment.timeout)
-                });
-                watched
-                    .inspect_err(|_| self.deployment.doubt_topology())
-                    .unwrap_or(false)
+            self.waiting.borrow_mut().retain(|request| {
+                let Some(request) = request.upgrade() else {
+                    return false;
+                };
+                let state = request.check_deadlines(now, self.deployment.timeout);
+                if state == BatchState::TimedOut {
+                    self.deployment.request_topology_refresh();
+                }
+                state == BatchState::Waiting
             });
         }
-        self.is_watching.set(false);
     }
 
-    async fn maintain(router: Weak<Self>, mut topologies: watch::Receiver<Arc<Topology>>) {
+    async fn follow_topology(router: Weak<Self>, mut topologies: watch::Receiver<Arc<Topology>>) {
         loop {
-            let changed = timeout(PROBE_INTERVAL, topologies.changed()).await;
+            let changed = timeout(HEARTBEAT_INTERVAL, topologies.changed()).await;
             let Some(router) = router.upgrade() else {
                 return;
             };
             if let Ok(Ok(())) = changed {
-                router.adopt(topologies.borrow_and_update().clone());
+                router.set_topology(topologies.borrow_and_update().clone());
             }
-            router.routes().shards.iter().for_each(Route::choose);
+            router.connections.borrow_mut().retain(|_, connection| {
+                is_in_shard(connection) || !connection.has_been_down_for(REDIRECT_TARGET_TIMEOUT)
+            });
+            router
+                .shards()
+                .shards
+                .iter()
+                .for_each(ShardNodes::update_nearest);
         }
     }
 
-    fn adopt(&self, topology: Arc<Topology>) {
-        let replicas = if self.deployment.read_from == ReadFrom::Nearest {
-            usize::MAX
-        } else {
-            0
-        };
+    fn set_topology(&self, topology: Arc<Topology>) {
         let shards = topology.shards().iter().map(|shard| {
-            let addresses = [&shard.primary]
-                .into_iter()
-                .chain(shard.replicas.iter().take(replicas));
-            Route {
-                links: addresses.map(|address| self.link(address)).collect(),
+            let replicas = match self.deployment.read_from {
+                ReadFrom::Primary => &[],
+                ReadFrom::Nearest => &shard.replicas[..],
+            };
+            let addresses = [&shard.primary].into_iter().chain(replicas);
+            ShardNodes {
+                connections: addresses.map(|address| self.connect(address)).collect(),
                 nearest: Cell::new(0),
             }
         });
         let shards = shards.collect();
-        self.routes.replace(Routes { topology, shards });
-        self.links
+        self.shards.replace(ShardMap { topology, shards });
+        self.connections
             .borrow_mut()
-            .retain(|_, link| Rc::strong_count(link) > 1);
+            .retain(|_, connection| is_in_shard(connection));
     }
 }
 
-impl Routes {
+/// Apart from [`Router::connections`], only a [`ShardNodes`] keeps a reference.
+fn is_in_shard(connection: &Rc<NodeConnection>) -> bool {
+    Rc::strong_count(connection) > 1
+}
+
+impl ShardMap {
+    /// `None` if no node serves the SKU's slot.
     #[inline]
-    pub fn of(&self, sku: &[u8]) -> Option<&Route> {
+    pub fn of(&self, sku: &[u8]) -> Option<&ShardNodes> {
         self.shards.get(self.topology.shard_of(sku)?)
     }
 }
 
-impl Route {
-    pub fn primary(&self) -> &Rc<Link> {
-        &self.links[0]
+impl ShardNodes {
+    pub fn primary(&self) -> &Rc<NodeConnection> {
+        &self.connections[0]
     }
 
     /// The nearest node that is up. With none, the primary.
     #[inline]
-    pub fn reader(&self) -> &Rc<Link> {
-        if self.links.len() > 1 && self.distance(self.nearest.get()).is_none() {
-            self.choose();
+    pub fn choose_reader(&self) -> &Rc<NodeConnection> {
+        if self.connections.len() > 1 && self.round_trip(self.nearest.get()).is_none() {
+            self.update_nearest();
         }
-        &self.links[self.nearest.get()]
+        &self.connections[self.nearest.get()]
     }
 
-    /// A listed replica that calls itself a primary has left this shard, or is not yet known to lead it.
-    fn distance(&self, index: usize) -> Option<Duration> {
-        self.links[index]
-            .is_up(index > 0)
-            .then(|| self.links[index].round_trip())
+    /// `None` for a node that must not be read. That includes a listed replica that says it is a
+    /// primary: it has left the shard, or the topology is out of date.
+    fn round_trip(&self, index: usize) -> Option<Duration> {
+        let connection = &self.connections[index];
+        let is_readable = match index {
+            0 => connection.is_up(),
+            _ => connection.is_up_as_replica(),
+        };
+        is_readable.then(|| connection.round_trip())
     }
 
-    fn choose(&self) {
-        let distances = (0..self.links.len()).map(|index| self.distance(index));
-        self.nearest.set(nearest(self.nearest.get(), distances));
+    fn update_nearest(&self) {
+        let round_trips = (0..self.connections.len()).map(|index| self.round_trip(index));
+        self.nearest.set(nearest(self.nearest.get(), round_trips));
     }
 }
 
-/// Moving costs a warm cache, and may step back in time, so only a clear gain is worth it.
-fn nearest(current: usize, distances: impl Iterator<Item = Option<Duration>> + Clone) -> usize {
-    let up = distances
+/// Another node has a cold cache and may have older data, so reads move only for a clear gain.
+fn nearest(current: usize, round_trips: impl Iterator<Item = Option<Duration>> + Clone) -> usize {
+    let up = round_trips
         .clone()
         .enumerate()
-        .filter_map(|(index, distance)| Some((distance?, index)));
-    match (up.min(), distances.into_iter().nth(current).flatten()) {
+        .filter_map(|(index, round_trip)| Some((round_trip?, index)));
+    match (up.min(), round_trips.into_iter().nth(current).flatten()) {
         (Some((best, _)), Some(now)) if now - best < now / 4 + Duration::from_micros(100) => {
             current
         }

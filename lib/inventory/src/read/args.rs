@@ -2,7 +2,7 @@
 
 use encoding_rs::Encoding;
 
-use super::quantity::Mark;
+use super::quantity::DecimalMark;
 
 #[derive(clap::Args, Clone, Debug, Default, PartialEq)]
 #[command(next_help_heading = "Reading the file")]
@@ -45,9 +45,9 @@ pub struct FileArgs {
     #[arg(long, value_name = "NAME", value_parser = encoding)]
     pub(super) encoding: Option<&'static Encoding>,
 
-    /// The decimal mark, where a quantity such as 1,234 leaves it in doubt
+    /// The decimal mark, where a quantity such as 1,234 is ambiguous
     #[arg(long, value_name = "MARK")]
-    pub(super) decimal: Option<Mark>,
+    pub(super) decimal: Option<DecimalMark>,
 
     /// The worksheet to read [default: the only one that has the columns]
     #[arg(long, value_name = "NAME")]

@@ -19,11 +19,11 @@ pub enum Cell<'a> {
 }
 
 /// Makes a cell of one kind from its text.
-pub type Kind = for<'a> fn(&'a str) -> Cell<'a>;
+pub type CellKind = for<'a> fn(&'a str) -> Cell<'a>;
 
 /// Where in the file a record is.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
+pub enum Position {
     Line(u64),
     Row(u32),
     /// An element of a JSON array, which may share its line with every other.
@@ -34,13 +34,13 @@ pub enum Place {
 }
 
 impl<'a> Cell<'a> {
-    /// The value as the file spells it.
+    /// The value as the file has it.
     pub fn raw(self) -> &'a str {
         let (Self::Text(raw) | Self::Number(raw) | Self::Failed(raw) | Self::Json(raw)) = self;
         raw
     }
 
-    pub fn kind(self) -> Kind {
+    pub fn kind(self) -> CellKind {
         match self {
             Self::Text(_) => |raw| Cell::Text(raw),
             Self::Number(_) => |raw| Cell::Number(raw),
@@ -91,7 +91,7 @@ impl<'a> Cell<'a> {
     }
 
     /// Whether an in-stock cell says no. A blank one leaves it to the quantity.
-    pub fn says_no(self) -> Result<bool> {
+    pub fn is_false(self) -> Result<bool> {
         let text = self.text()?;
         let word = text.trim().to_lowercase().replace(['_', '-'], " ");
         match word.strip_suffix(".0").unwrap_or(&word) {
@@ -150,7 +150,7 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Line(line) => write!(f, "line {line}"),

@@ -6,26 +6,33 @@ use std::io::BufRead;
 use anyhow::{Context, Result, bail, ensure};
 use csv_core::ReadRecordResult;
 
-use super::cell::{Cell, Place, quoted};
-use super::quantity::Mark;
-use super::render::Sink;
+use super::args::FileArgs;
+use super::cell::{Cell, Position, quoted};
+use super::json;
+use super::quantity::DecimalMark;
+use super::row::RowSink;
 use super::table::{HeaderSearch, MAX_TITLE_ROWS, Table};
-use super::{BYTE_ORDER_MARK, FileArgs, LineCounter, MAX_RECORD_BYTES, json, utf8};
+use super::text::{BYTE_ORDER_MARK, LineCounter, MAX_RECORD_BYTES, utf8};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 
 /// Reads `text`, of which `head` is the start.
-pub fn read(head: &[u8], text: impl BufRead, args: &FileArgs, sink: &mut impl Sink) -> Result<()> {
+pub fn read(
+    head: &[u8],
+    text: impl BufRead,
+    args: &FileArgs,
+    sink: &mut impl RowSink,
+) -> Result<()> {
     let (mut table, separator, header_rows) = match Table::from_flag(args)? {
         Some(table) => {
-            let separator = fitting_separator(head, table.width);
+            let separator = guess_separator(head, table.width);
             (table, separator, 0)
         }
         None => find_header(head, args)?,
     };
     if separator == b';' {
         // Semicolon files come from countries that write a decimal comma.
-        table.customary = Mark::Comma;
+        table.default_mark = DecimalMark::Comma;
     }
 
     let mut rows = Rows::new(text, separator);
@@ -33,28 +40,29 @@ pub fn read(head: &[u8], text: impl BufRead, args: &FileArgs, sink: &mut impl Si
         rows.advance()?;
     }
     // A header typed as "sku, location" shows that a space belongs to each separator.
-    let header = rows.cells(false)?;
-    let spaced = header.len() > 1 && header[1..].iter().all(|name| name.raw().starts_with(' '));
+    let header = rows.cells()?;
+    rows.is_spaced = header.len() > 1 && header[1..].iter().all(|name| name.raw().starts_with(' '));
     let mut first_len = None;
 
     while rows.advance()? {
-        let (place, cells) = (rows.place, rows.cells(spaced)?);
+        let position = rows.position;
+        let cells = rows.cells()?;
         if cells.iter().all(|cell| cell.is_blank()) {
             continue;
         }
-        rows.check_quotes(spaced)?;
+        rows.check_quotes()?;
         // An exporter may end every row with a separator. One longer row has shifted cells.
         let usual_len = *first_len.get_or_insert(cells.len());
         ensure!(
             cells.len() == table.width || cells.len() > table.width && cells.len() == usual_len,
-            "{place}: {} has {} cells for {} columns; look for a row that is cut short, \
+            "{position}: {} has {} cells for {} columns; look for a row that is cut short, \
              or a cell that holds {:?} and needs quotes",
             rows.excerpt(),
             cells.len(),
             table.width,
             char::from(separator)
         );
-        table.row(place, &cells, sink)?;
+        table.row(position, &cells, sink)?;
     }
     Ok(())
 }
@@ -77,20 +85,20 @@ fn find_header(head: &[u8], args: &FileArgs) -> Result<(Table, u8, usize)> {
             let names = rows
                 .fields()
                 .map(|name| String::from_utf8_lossy(name).into());
-            if let Some(table) = search.try_row(rows.place, names.collect(), args) {
+            if let Some(table) = search.try_row(rows.position, names.collect(), args) {
                 return Ok((table, rows.separator, count));
             }
         }
     }
     ensure!(
-        !json::starts_late(head),
+        !json::has_preamble(head),
         "line 1: other text comes before the JSON, which has no comments or titles; remove it"
     );
-    Err(unreadable.unwrap_or_else(|| search.failure()))
+    Err(unreadable.unwrap_or_else(|| search.into_error()))
 }
 
 /// The separator that cuts the most of the first rows into `width` cells, or else into the most.
-fn fitting_separator(head: &[u8], width: usize) -> u8 {
+fn guess_separator(head: &[u8], width: usize) -> u8 {
     let fit = |&separator: &u8| {
         let mut rows = Rows::new(head, separator);
         let lens = std::iter::from_fn(|| rows.advance().ok()?.then_some(rows.len));
@@ -105,9 +113,11 @@ fn fitting_separator(head: &[u8], width: usize) -> u8 {
 struct Rows<R> {
     text: R,
     separator: u8,
+    /// Whether a space follows each separator.
+    is_spaced: bool,
     parser: csv_core::Reader,
     lines: LineCounter,
-    place: Place,
+    position: Position,
     /// The row as the file has it.
     raw: Vec<u8>,
     /// Its cells without their quotes, and where each of the `len` cells ends.
@@ -121,9 +131,10 @@ impl<R: BufRead> Rows<R> {
         Self {
             text,
             separator,
+            is_spaced: false,
             parser: csv_core::ReaderBuilder::new().delimiter(separator).build(),
             lines: LineCounter::default(),
-            place: Place::Line(1),
+            position: Position::Line(1),
             raw: Vec::new(),
             bytes: vec![0; 1024],
             ends: vec![0; 32],
@@ -146,11 +157,11 @@ impl<R: BufRead> Rows<R> {
             let mut raw = &input[..read];
             if self.raw.is_empty() {
                 let gap = raw.iter().take_while(|byte| b"\r\n".contains(byte)).count();
-                self.lines.pass(&raw[..gap]);
-                self.place = Place::Line(self.lines.line());
+                self.lines.advance(&raw[..gap]);
+                self.position = Position::Line(self.lines.line());
                 raw = &raw[gap..];
             }
-            self.lines.pass(raw);
+            self.lines.advance(raw);
             self.raw.extend_from_slice(raw);
             self.text.consume(read);
             written += bytes;
@@ -158,21 +169,21 @@ impl<R: BufRead> Rows<R> {
             ensure!(
                 self.raw.len() <= MAX_RECORD_BYTES,
                 "{}: {} is longer than the limit of 1 MiB, or opens a quote that is never closed",
-                self.place,
+                self.position,
                 self.excerpt()
             );
             match result {
                 ReadRecordResult::InputEmpty => {}
                 ReadRecordResult::OutputFull => self.bytes.resize(self.bytes.len() * 2, 0),
                 ReadRecordResult::OutputEndsFull => self.ends.resize(self.ends.len() * 2, 0),
-                ReadRecordResult::Record => return self.drop_mark().map(|()| true),
+                ReadRecordResult::Record => return self.strip_bom().map(|()| true),
                 ReadRecordResult::End => return Ok(false),
             }
         }
     }
 
     /// Splits the row again if a byte-order mark opens it, since that hides a quote behind it.
-    fn drop_mark(&mut self) -> Result<()> {
+    fn strip_bom(&mut self) -> Result<()> {
         let mut rest = &self.raw[..];
         while let Some(unmarked) = rest.strip_prefix(BYTE_ORDER_MARK) {
             rest = unmarked;
@@ -191,7 +202,7 @@ impl<R: BufRead> Rows<R> {
         ends.map(move |&end| &self.bytes[std::mem::replace(&mut start, end)..end])
     }
 
-    fn cells(&self, spaced: bool) -> Result<Vec<Cell<'_>>> {
+    fn cells(&self) -> Result<Vec<Cell<'_>>> {
         let mut cells = Vec::with_capacity(self.len);
         // Checking the row at once is much quicker than cell by cell.
         let row =
@@ -203,14 +214,16 @@ impl<R: BufRead> Rows<R> {
                 Some(text) => text,
                 None => utf8(&self.bytes[range]).with_context(|| self.at(column))?,
             };
-            let unspaced = text.strip_prefix(' ').filter(|_| spaced && column > 0);
+            let unspaced = text
+                .strip_prefix(' ')
+                .filter(|_| self.is_spaced && column > 0);
             cells.push(Cell::Text(unspaced.unwrap_or(text)));
         }
         Ok(cells)
     }
 
     /// Each cell that opens a quote must close it at its end, and double those between.
-    fn check_quotes(&self, spaced: bool) -> Result<()> {
+    fn check_quotes(&self) -> Result<()> {
         if !self.raw.contains(&b'"') {
             return Ok(());
         }
@@ -231,7 +244,7 @@ impl<R: BufRead> Rows<R> {
                     self.at(column),
                     quoted(&String::from_utf8_lossy(raw))
                 );
-            } else if raw.starts_with(b" \"") && (spaced || field.ends_with(b"\"")) {
+            } else if raw.starts_with(b" \"") && (self.is_spaced || field.ends_with(b"\"")) {
                 bail!(
                     "{}: a space comes before the quote in {}; remove it",
                     self.at(column),
@@ -244,7 +257,7 @@ impl<R: BufRead> Rows<R> {
     }
 
     fn at(&self, column: usize) -> String {
-        format!("{}, column {}", self.place, column + 1)
+        format!("{}, column {}", self.position, column + 1)
     }
 
     fn excerpt(&self) -> String {

@@ -10,19 +10,18 @@ use serde::Deserialize;
 use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::cell::{Cell, Place, quoted};
+use super::args::FileArgs;
+use super::cell::{Cell, Position, quoted};
 use super::layout::{Layout, Naming};
-use super::quantity::Mark;
-use super::render::{Row, Sink};
-use super::{BYTE_ORDER_MARK, FileArgs, LineCounter, MAX_RECORD_BYTES, utf8};
+use super::quantity::DecimalMark;
+use super::row::{Row, RowSink};
+use super::text::{BYTE_ORDER_MARK, LineCounter, MAX_RECORD_BYTES, utf8};
 
-/// How deep arrays and objects may nest within a value.
-const MAX_DEPTH: usize = 32;
-/// How many different lists of keys keep their layout at hand.
-const LAYOUTS: usize = 32;
+/// How many layouts are cached, one for each list of keys.
+const MAX_CACHED_LAYOUTS: usize = 32;
 
 /// Whether text opens as JSON, and not as a table with a title or header in brackets.
-pub fn starts(head: &[u8]) -> bool {
+pub fn is_json(head: &[u8]) -> bool {
     match head.trim_ascii_start() {
         [b'[', rest @ ..] => {
             !(rest.trim_ascii_start().first()).is_some_and(u8::is_ascii_alphabetic)
@@ -35,7 +34,7 @@ pub fn starts(head: &[u8]) -> bool {
 }
 
 /// Whether JSON follows a few lines of something else, such as a comment or a code fence.
-pub fn starts_late(head: &[u8]) -> bool {
+pub fn has_preamble(head: &[u8]) -> bool {
     let mut lines = head.split(|&byte| byte == b'\n').take(5);
     lines.any(|line| matches!(line.trim_ascii(), [b'{' | b'['] | [b'{', b'"', .., b'}']))
 }
@@ -45,7 +44,7 @@ pub fn read(
     head: &[u8],
     mut text: impl BufRead,
     args: &FileArgs,
-    sink: &mut impl Sink,
+    sink: &mut impl RowSink,
 ) -> Result<()> {
     ensure!(
         args.columns.is_empty(),
@@ -65,7 +64,7 @@ pub fn read(
         text.read_to_end(&mut document)?;
         objects.document(&document, sink)?;
     }
-    match objects.never_kept.first() {
+    match objects.unmatched_keep.first() {
         Some(name) if !objects.layouts.is_empty() => {
             bail!("no record has the key {}; check --keep", quoted(name))
         }
@@ -96,7 +95,7 @@ impl Lines {
         while let Some(end) = memchr::memchr2(b'\r', b'\n', rest) {
             let mut line = &rest[..end];
             if !self.partial.is_empty() {
-                self.hold(line);
+                self.push_partial(line);
                 line = &self.partial;
             }
             let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
@@ -104,20 +103,20 @@ impl Lines {
                 each(self.counter.line(), line)?;
             }
             self.partial.clear();
-            self.counter.pass(&rest[..=end]);
+            self.counter.advance(&rest[..=end]);
             rest = &rest[end + 1..];
         }
-        self.hold(rest);
-        self.counter.pass(rest);
+        self.push_partial(rest);
+        self.counter.advance(rest);
         text.consume(len);
         Ok(len > 0)
     }
 
     /// One byte past the limit is enough for the line to be refused.
-    fn hold(&mut self, bytes: &[u8]) {
-        let room = BYTE_ORDER_MARK.len() + MAX_RECORD_BYTES + 1 - self.partial.len();
+    fn push_partial(&mut self, bytes: &[u8]) {
+        let remaining = BYTE_ORDER_MARK.len() + MAX_RECORD_BYTES + 1 - self.partial.len();
         self.partial
-            .extend_from_slice(&bytes[..bytes.len().min(room)]);
+            .extend_from_slice(&bytes[..bytes.len().min(remaining)]);
     }
 }
 
@@ -126,7 +125,7 @@ pub struct Objects<'a> {
     args: &'a FileArgs,
     layouts: Vec<Arc<Layout>>,
     /// The entries of `--keep` that no object has had.
-    never_kept: Vec<String>,
+    unmatched_keep: Vec<String>,
 }
 
 impl<'a> Objects<'a> {
@@ -134,25 +133,26 @@ impl<'a> Objects<'a> {
         Self {
             args,
             layouts: Vec::new(),
-            never_kept: args.keep.clone(),
+            unmatched_keep: args.keep.clone(),
         }
     }
 
-    pub fn line(&mut self, line: u64, json: &[u8], sink: &mut impl Sink) -> Result<()> {
-        self.record(Place::Line(line), json, sink)
+    pub fn line(&mut self, line: u64, json: &[u8], sink: &mut impl RowSink) -> Result<()> {
+        self.record(Position::Line(line), json, sink)
     }
 
     /// Reads a series of arrays, objects around an array, and records that span lines.
-    fn document(&mut self, document: &[u8], sink: &mut impl Sink) -> Result<()> {
-        let (mut counter, mut counted) = (LineCounter::default(), 0);
+    fn document(&mut self, document: &[u8], sink: &mut impl RowSink) -> Result<()> {
+        let mut counter = LineCounter::default();
+        let mut counted = 0;
         let mut line_of = |offset: usize| {
-            counter.pass(&document[std::mem::replace(&mut counted, offset)..offset]);
+            counter.advance(&document[std::mem::replace(&mut counted, offset)..offset]);
             counter.line()
         };
         let text = std::str::from_utf8(document).or_else(|error| {
-            let (at, len) = (error.valid_up_to(), document.len());
-            utf8(&document[at.saturating_sub(20)..len.min(at + 20)])
-                .context(Place::Line(line_of(at)))
+            let at = error.valid_up_to();
+            utf8(&document[at.saturating_sub(20)..document.len().min(at + 20)])
+                .context(Position::Line(line_of(at)))
         })?;
         let mut line_of = |value: &str| line_of(value.as_ptr().addr() - text.as_ptr().addr());
 
@@ -160,14 +160,14 @@ impl<'a> Objects<'a> {
             let value = value
                 .map_err(|error| anyhow!("this is not valid JSON: {error}"))?
                 .get();
-            let place = Place::Line(line_of(value));
-            let Some(array) = self.array_in(value).context(place)? else {
-                self.record(place, value.as_bytes(), sink)?;
+            let position = Position::Line(line_of(value));
+            let Some(array) = self.array_in(value).context(position)? else {
+                self.record(position, value.as_bytes(), sink)?;
                 continue;
             };
             for (number, item) in (1..).zip(serde_json::from_str::<Vec<&RawValue>>(array)?) {
                 let line = line_of(item.get());
-                self.record(Place::Item { line, number }, item.get().as_bytes(), sink)?;
+                self.record(Position::Item { line, number }, item.get().as_bytes(), sink)?;
             }
         }
         Ok(())
@@ -191,8 +191,8 @@ impl<'a> Objects<'a> {
         }
     }
 
-    fn record(&mut self, place: Place, json: &[u8], sink: &mut impl Sink) -> Result<()> {
-        let object = Object::parse(json).context(place)?;
+    fn record(&mut self, position: Position, json: &[u8], sink: &mut impl RowSink) -> Result<()> {
+        let object = Object::parse(json).context(position)?;
         let known = self
             .layouts
             .iter()
@@ -200,17 +200,18 @@ impl<'a> Objects<'a> {
         let layout = match known {
             Some(index) => &self.layouts[index],
             None => {
-                let layout = Layout::new(object.names(), Naming::Keys, self.args).context(place)?;
-                self.never_kept
+                let layout =
+                    Layout::new(object.names(), Naming::Keys, self.args).context(position)?;
+                self.unmatched_keep
                     .retain(|name| layout.not_found.contains(name));
-                self.layouts.truncate(LAYOUTS - 1);
+                self.layouts.truncate(MAX_CACHED_LAYOUTS - 1);
                 self.layouts.insert(0, Arc::new(layout));
                 &self.layouts[0]
             }
         };
         sink.row(Row {
-            customary: Mark::Point,
-            place,
+            default_mark: DecimalMark::Point,
+            position,
             layout,
             cells: &object.cells,
         })
@@ -242,7 +243,7 @@ impl<'a> Object<'a> {
         self.keys.iter().map(|key| key.to_string()).collect()
     }
 
-    /// The members that may hold the records, unless the object is a record itself.
+    /// The members that may push_partial the records, unless the object is a record itself.
     fn arrays_of_records(&self, args: &FileArgs) -> Vec<usize> {
         if Layout::has_sku(&self.names(), args) {
             return Vec::new();
@@ -276,7 +277,8 @@ impl<'de> Deserialize<'de> for Object<'de> {
             }
 
             fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Object<'de>, M::Error> {
-                let (mut keys, mut cells) = (Vec::with_capacity(16), Vec::with_capacity(16));
+                let mut keys = Vec::with_capacity(16);
+                let mut cells = Vec::with_capacity(16);
                 while let Some((Key(key), value)) = map.next_entry::<_, &RawValue>()? {
                     keys.push(key);
                     cells.push(Cell::Json(value.get()));
@@ -287,36 +289,4 @@ impl<'de> Deserialize<'de> for Object<'de> {
 
         deserializer.deserialize_map(Members)
     }
-}
-
-/// Appends a valid JSON value without the white space between its tokens.
-pub fn compact(value: &str, out: &mut Vec<u8>) -> Result<()> {
-    if value.starts_with(['[', '{']) {
-        let (mut depth, mut in_string, mut escaped) = (0, false, false);
-        for byte in value.bytes() {
-            match byte {
-                _ if escaped => escaped = false,
-                b'\\' => escaped = true,
-                b'"' => in_string = !in_string,
-                _ if in_string => {}
-                b'[' | b'{' => depth += 1,
-                b']' | b'}' => depth -= 1,
-                _ if byte.is_ascii_whitespace() => continue,
-                _ => {}
-            }
-            ensure!(
-                depth <= MAX_DEPTH,
-                "the value is nested deeper than the limit of {MAX_DEPTH} levels"
-            );
-            out.push(byte);
-        }
-    } else {
-        out.extend_from_slice(value.as_bytes());
-    }
-    // Half of a surrogate pair passes as a raw value, and would fail clients' whole answers.
-    if value.contains('\\') && (value.contains("\\ud") || value.contains("\\uD")) {
-        serde_json::from_str::<serde_json::Value>(value)
-            .map_err(|error| anyhow!("{} is not valid text: {error}", quoted(value)))?;
-    }
-    Ok(())
 }

@@ -3,13 +3,13 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use foldhash::HashSet;
 
-use super::FileArgs;
+use super::args::FileArgs;
 use super::cell::{check_length, is_total, quoted};
 
 /// The fields that every record starts with.
-const OWN_FIELDS: [&str; 3] = ["sku", "location", "quantity"];
+const CORE_FIELDS: [&str; 3] = ["sku", "location", "quantity"];
 
-/// What the column names are.
+/// Where the column names came from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Naming {
     /// A table's header. It is published in lower case, so that its case changes no record.
@@ -26,7 +26,7 @@ pub struct Layout {
     pub stock: Stock,
     /// A JSON record may lack its `--in-stock-column` if it is a removal; this then holds the error.
     pub in_stock: Result<Option<usize>>,
-    /// The other columns to publish, each with the `,"name":` that leads its value.
+    /// The other columns to publish, each with the `,"name":` that precedes its value.
     pub fields: Vec<(usize, String)>,
     /// The entries of `--keep` that name no column.
     pub not_found: Vec<String>,
@@ -54,20 +54,21 @@ impl Layout {
         let mut kept = Vec::new();
         let mut not_found = Vec::new();
         for name in args.keep.iter().filter(|name| !name.trim().is_empty()) {
-            match columns.find(name, true)? {
+            match columns.find(name, Origin::Flag)? {
                 Some(column) => kept.push((column, name.trim().to_owned())),
-                None if OWN_FIELDS.contains(&name.trim()) => {}
+                None if CORE_FIELDS.contains(&name.trim()) => {}
                 None if naming == Naming::Keys => not_found.push(name.clone()),
                 None => return Err(columns.missing(name, "check --keep")),
             }
         }
 
-        let mut is_own = vec![false; names.len()];
-        is_own[sku] = true;
+        let mut is_core = vec![false; names.len()];
+        is_core[sku] = true;
         let stock = if args.location_columns.is_empty() {
             let location = columns.require("location", &args.location_column)?;
             let quantity = columns.require("quantity", &args.quantity_column)?;
-            (is_own[location], is_own[quantity]) = (true, true);
+            is_core[location] = true;
+            is_core[quantity] = true;
             Stock::Long { location, quantity }
         } else {
             let is_taken = |column| {
@@ -77,7 +78,7 @@ impl Layout {
             };
             let locations = columns.locations(&args.location_columns, naming, is_taken)?;
             for &(column, _) in &locations {
-                is_own[column] = true;
+                is_core[column] = true;
             }
             Stock::Wide(locations)
         };
@@ -91,11 +92,11 @@ impl Layout {
                         Naming::Keys => Some((column, name.clone())),
                         _ if name.trim().is_empty() => None,
                         Naming::Flag => Some((column, name.trim().to_owned())),
-                        Naming::Header => Some((column, fold(name))),
+                        Naming::Header => Some((column, normalize(name))),
                     }),
             );
         }
-        kept.retain(|&(column, _)| !is_own[column]);
+        kept.retain(|&(column, _)| !is_core[column]);
         Ok(Self {
             fields: fields(kept)?,
             names,
@@ -121,16 +122,17 @@ impl Layout {
             }
     }
 
-    /// How much a row looks like the header, to report on the likeliest when none will do.
-    pub fn likeness(names: &[String], args: &FileArgs) -> (usize, usize) {
+    /// How much a row looks like the header, to choose which row an error describes.
+    pub fn header_score(names: &[String], args: &FileArgs) -> (usize, usize) {
         let flags = [
             &args.sku_column,
             &args.location_column,
             &args.quantity_column,
         ];
-        let wanted = (flags.into_iter().zip(OWN_FIELDS))
+        let wanted = (flags.into_iter().zip(CORE_FIELDS))
             .map(|(flag, default)| flag.as_deref().unwrap_or(default));
-        let found = wanted.filter(|name| !matches!(Columns(names).find(name, false), Ok(None)));
+        let found =
+            wanted.filter(|name| !matches!(Columns(names).find(name, Origin::Default), Ok(None)));
         let filled = names.iter().filter(|name| !name.trim().is_empty());
         (found.count(), filled.count())
     }
@@ -138,26 +140,33 @@ impl Layout {
     /// Whether the keys of an object are those of a record, not of a wrapper around records.
     pub fn has_sku(names: &[String], args: &FileArgs) -> bool {
         let wanted = args.sku_column.as_deref().unwrap_or("sku");
-        !matches!(Columns(names).find(wanted, false), Ok(None))
+        !matches!(Columns(names).find(wanted, Origin::Default), Ok(None))
     }
 }
 
 fn fields(columns: Vec<(usize, String)>) -> Result<Vec<(usize, String)>> {
     let mut seen = HashSet::default();
-    let lead = |(column, mut name): (usize, String)| {
+    let prefix = |(column, mut name): (usize, String)| {
         // The flags chose another column for this field, and a record cannot have it twice.
-        if OWN_FIELDS.contains(&name.as_str()) {
+        if CORE_FIELDS.contains(&name.as_str()) {
             name.insert_str(0, "source_");
         }
-        let lead = format!(",{}:", serde_json::to_string(&name)?);
+        let prefix = format!(",{}:", serde_json::to_string(&name)?);
         ensure!(
-            seen.insert(lead.clone()),
+            seen.insert(prefix.clone()),
             "two columns are named {}; rename one, or leave both out of --keep",
             quoted(&name)
         );
-        Ok((column, lead))
+        Ok((column, prefix))
     };
-    columns.into_iter().map(lead).collect()
+    columns.into_iter().map(prefix).collect()
+}
+
+/// Where the name of a wanted column came from.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Flag,
+    Default,
 }
 
 #[derive(Clone, Copy)]
@@ -166,7 +175,8 @@ struct Columns<'a>(&'a [String]);
 impl Columns<'_> {
     fn require(self, role: &str, flag: &Option<String>) -> Result<usize> {
         let wanted = flag.as_deref().unwrap_or(role);
-        self.find(wanted, flag.is_some())?.ok_or_else(|| {
+        let origin = flag.as_ref().map_or(Origin::Default, |_| Origin::Flag);
+        self.find(wanted, origin)?.ok_or_else(|| {
             let otherwise = match role {
                 "sku" => ", or name the columns of a file without a header with --columns",
                 "location" => ", or read a column per location with --location-columns",
@@ -177,15 +187,15 @@ impl Columns<'_> {
     }
 
     /// Ignores case and padding, and failing that, punctuation. Among several matches, only a
-    /// name that the user `typed` exactly decides.
-    fn find(self, wanted: &str, typed: bool) -> Result<Option<usize>> {
-        for simplify in [fold, letters] {
+    /// name from a flag that matches exactly decides.
+    fn find(self, wanted: &str, origin: Origin) -> Result<Option<usize>> {
+        for simplify in [normalize, alphanumerics] {
             let simple = simplify(wanted);
             let mut found: Vec<usize> = (0..self.0.len())
                 .filter(|&column| !simple.is_empty() && simplify(&self.0[column]) == simple)
                 .collect();
             let is_exact = |column: &usize| self.0[*column].trim() == wanted.trim();
-            if typed && found.iter().any(is_exact) {
+            if origin == Origin::Flag && found.iter().any(is_exact) {
                 found.retain(is_exact);
             }
             match found[..] {
@@ -224,7 +234,7 @@ impl Columns<'_> {
                     let location = between(name.trim(), prefix, suffix)?;
                     (!is_total(location)).then(|| (column, location.to_owned()))
                 }));
-            } else if let Some(column) = self.find(pattern, true)? {
+            } else if let Some(column) = self.find(pattern, Origin::Flag)? {
                 locations.push((column, pattern.clone()));
             }
             if locations.len() == before && naming != Naming::Keys {
@@ -263,14 +273,14 @@ impl Columns<'_> {
 }
 
 /// Lower case, with single spaces between words.
-fn fold(name: &str) -> String {
+fn normalize(name: &str) -> String {
     let words: Vec<&str> = name.split_whitespace().collect();
     words.join(" ").to_lowercase()
 }
 
-fn letters(name: &str) -> String {
-    let letters = name.chars().filter(|letter| letter.is_alphanumeric());
-    letters.flat_map(char::to_lowercase).collect()
+fn alphanumerics(name: &str) -> String {
+    let alphanumerics = name.chars().filter(|letter| letter.is_alphanumeric());
+    alphanumerics.flat_map(char::to_lowercase).collect()
 }
 
 /// What a pattern's `*` stands for in `name`.

@@ -2,12 +2,21 @@
 
 use calamine::{DataRef, ExcelDateTime};
 
-use super::cell::{Cell, Kind};
+use super::cell::{Cell, CellKind};
 
-/// A cell's text, as a CSV export with ISO dates would have it. Only a SKU or location
-/// (`is_name`) takes the text around its digits: a quantity shown as `7 pcs` is 7.
-pub fn spell(value: &DataRef, format: &Format, is_name: bool) -> Option<(Kind, String)> {
-    let (text, number): (Kind, Kind) = (|text| Cell::Text(text), |text| Cell::Number(text));
+#[derive(Clone, Copy, PartialEq)]
+pub enum ColumnRole {
+    /// A SKU or location, which keeps the text that its format puts around the digits.
+    Name,
+    /// Anything else: a quantity shown as `7 pcs` is 7.
+    Value,
+}
+
+/// A cell's text, as a CSV export with ISO dates would have it.
+pub fn cell_text(value: &DataRef, format: &Format, role: ColumnRole) -> Option<(CellKind, String)> {
+    let text: CellKind = |text| Cell::Text(text);
+    let number: CellKind = |text| Cell::Number(text);
+    let is_name = role == ColumnRole::Name;
     let numeric = |value: f64| match is_name.then(|| format.as_name(value)).flatten() {
         Some(name) => (text, name),
         None => (number, format.apply(value)),
@@ -92,16 +101,17 @@ impl Format {
         }
     }
 
-    /// A whole number in the template. The first place takes the digits that are too many.
+    /// A whole number in the template. The first placeholder takes any excess digits.
     fn as_name(&self, number: f64) -> Option<String> {
         if self.template.is_empty() || number.fract() != 0.0 || !(0.0..1e15).contains(&number) {
             return None;
         }
         let digits = self.apply(number);
-        let (mut digits, mut len) = (digits.chars(), digits.len() + 1 - self.whole);
+        let mut len = digits.len() + 1 - self.whole;
+        let mut digits = digits.chars();
         let mut name = String::new();
-        for place in &self.template {
-            match place {
+        for placeholder in &self.template {
+            match placeholder {
                 Some(text) => name.push(*text),
                 None => name.extend(digits.by_ref().take(std::mem::replace(&mut len, 1))),
             }

@@ -8,45 +8,45 @@ use super::cell::quoted;
 const MAX_DIGITS: usize = 40;
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq)]
-pub enum Mark {
+pub enum DecimalMark {
     Point,
     Comma,
 }
 
 /// Reads the quantities of one file. `1,234` and `1.234` each have two readings, so it also
-/// watches what the file's other quantities show.
+/// tracks which decimal mark the other quantities use.
 pub struct Quantities {
     /// What `--decimal` says.
-    stated: Option<Mark>,
+    explicit: Option<DecimalMark>,
     seen_point: bool,
     seen_comma: bool,
-    /// The place and text of the first doubtful quantity, for each way in which one was read.
-    doubts: Vec<(Reading, String)>,
+    /// The position and text of the first ambiguous quantity, for each way in which one was read.
+    ambiguous: Vec<(Reading, String)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 struct Reading {
-    mark: Mark,
-    /// `1.234` outside a semicolon file is a fraction, unless something speaks against it.
+    mark: DecimalMark,
+    /// `1.234` outside a semicolon file is a fraction, unless another quantity contradicts that.
     needs_evidence: bool,
 }
 
 impl Quantities {
-    pub fn new(stated: Option<Mark>) -> Self {
+    pub fn new(explicit: Option<DecimalMark>) -> Self {
         Self {
-            stated,
+            explicit,
             seen_point: false,
             seen_comma: false,
-            doubts: Vec::new(),
+            ambiguous: Vec::new(),
         }
     }
 
-    /// Appends the number that `text` spells. `place` is asked for only when it is doubtful.
+    /// Appends the number in `text`. `position` is called only when it is ambiguous.
     pub fn read(
         &mut self,
         text: &str,
-        customary: Mark,
-        place: impl Fn() -> String,
+        default_mark: DecimalMark,
+        position: impl Fn() -> String,
         out: &mut Vec<u8>,
     ) -> Result<()> {
         if is_plain(text) {
@@ -55,23 +55,25 @@ impl Quantities {
         }
         let (negative, digits) = split_sign(text);
         let mark = if !digits.contains(['.', ',']) {
-            Mark::Point
-        } else if let Some(stated) = self.stated {
-            stated
+            DecimalMark::Point
+        } else if let Some(explicit) = self.explicit {
+            explicit
         } else {
-            match [Mark::Point, Mark::Comma].map(|mark| Decimal::parse(digits, mark).is_some()) {
-                [true, true] => self.assume(digits, customary, || {
-                    format!("{}: {}", place(), quoted(text))
+            match [DecimalMark::Point, DecimalMark::Comma]
+                .map(|mark| Decimal::parse(digits, mark).is_some())
+            {
+                [true, true] => self.assume(digits, default_mark, || {
+                    format!("{}: {}", position(), quoted(text))
                 }),
                 [true, false] => {
                     self.seen_point = true;
-                    Mark::Point
+                    DecimalMark::Point
                 }
                 [false, true] => {
                     self.seen_comma = true;
-                    Mark::Comma
+                    DecimalMark::Comma
                 }
-                [false, false] => Mark::Point,
+                [false, false] => DecimalMark::Point,
             }
         };
         Decimal::parse(digits, mark)
@@ -79,32 +81,41 @@ impl Quantities {
             .write(negative, out)
     }
 
-    fn assume(&mut self, digits: &str, customary: Mark, describe: impl FnOnce() -> String) -> Mark {
+    fn assume(
+        &mut self,
+        digits: &str,
+        default_mark: DecimalMark,
+        describe: impl FnOnce() -> String,
+    ) -> DecimalMark {
         let mark = match (self.seen_point, self.seen_comma) {
-            (true, false) => Mark::Point,
-            (false, true) => Mark::Comma,
-            _ => customary,
+            (true, false) => DecimalMark::Point,
+            (false, true) => DecimalMark::Comma,
+            _ => default_mark,
         };
         let reading = Reading {
             mark,
-            needs_evidence: customary == Mark::Comma || digits.contains(','),
+            needs_evidence: default_mark == DecimalMark::Comma || digits.contains(','),
         };
-        if !self.doubts.iter().any(|(earlier, _)| *earlier == reading) {
-            self.doubts.push((reading, describe()));
+        if !self
+            .ambiguous
+            .iter()
+            .any(|(earlier, _)| *earlier == reading)
+        {
+            self.ambiguous.push((reading, describe()));
         }
         mark
     }
 
-    /// Fails unless the file as a whole bears out the way each doubtful quantity was read.
+    /// Fails unless the rest of the file supports the way each ambiguous quantity was read.
     pub fn confirm(&mut self) -> Result<()> {
-        for (reading, doubt) in self.doubts.drain(..) {
+        for (reading, quantity) in self.ambiguous.drain(..) {
             let (supported, contradicted) = match reading.mark {
-                Mark::Point => (self.seen_point, self.seen_comma),
-                Mark::Comma => (self.seen_comma, self.seen_point),
+                DecimalMark::Point => (self.seen_point, self.seen_comma),
+                DecimalMark::Comma => (self.seen_comma, self.seen_point),
             };
             if contradicted || reading.needs_evidence && !supported {
                 bail!(
-                    "{doubt} may hold a decimal mark or a thousands separator; \
+                    "{quantity} may hold a decimal mark or a thousands separator; \
                      name the file's decimal mark with --decimal point or --decimal comma"
                 );
             }
@@ -120,7 +131,7 @@ pub fn exact(text: &str, out: &mut Vec<u8>) -> Result<()> {
         return Ok(());
     }
     let (negative, digits) = split_sign(text);
-    Decimal::parse(digits, Mark::Point)
+    Decimal::parse(digits, DecimalMark::Point)
         .ok_or_else(|| not_a_number(text))?
         .write(negative, out)
 }
@@ -155,27 +166,27 @@ struct Decimal<'a> {
 }
 
 impl<'a> Decimal<'a> {
-    fn parse(text: &'a str, mark: Mark) -> Option<Self> {
+    fn parse(text: &'a str, mark: DecimalMark) -> Option<Self> {
         let (mark, separator) = match mark {
-            Mark::Point => ('.', ','),
-            Mark::Comma => (',', '.'),
+            DecimalMark::Point => ('.', ','),
+            DecimalMark::Comma => (',', '.'),
         };
         let (text, exponent) = match text.split_once(['e', 'E']) {
             Some((text, exponent)) => (text, Some(exponent.parse().ok()?)),
             None => (text, None),
         };
         let (whole, fraction) = text.split_once(mark).unwrap_or((text, ""));
-        let sound = is_digits(fraction)
+        let is_valid = is_digits(fraction)
             && whole.len() + fraction.len() > 0
             && (is_digits(whole) || exponent.is_none() && is_grouped(whole, separator));
-        sound.then_some(Self {
+        is_valid.then_some(Self {
             whole,
             fraction,
             exponent: exponent.unwrap_or(0),
         })
     }
 
-    /// Writes the shortest spelling, so that equal quantities are equal bytes.
+    /// Writes the shortest form, so that equal quantities are equal bytes.
     fn write(&self, negative: bool, out: &mut Vec<u8>) -> Result<()> {
         let whole = self.whole.bytes().filter(u8::is_ascii_digit);
         let digits = whole.clone().chain(self.fraction.bytes());
@@ -209,7 +220,7 @@ impl<'a> Decimal<'a> {
     }
 }
 
-/// Most quantities are whole numbers that need no respelling.
+/// Most quantities are whole numbers that are already in their shortest form.
 fn is_plain(text: &str) -> bool {
     matches!(text.as_bytes(), [b'1'..=b'9', ..] | b"0")
         && text.len() <= MAX_DIGITS
@@ -236,10 +247,14 @@ mod tests {
 
     use super::*;
 
-    fn read_all(mut quantities: Quantities, customary: Mark, texts: &[&str]) -> Result<String> {
+    fn read_all(
+        mut quantities: Quantities,
+        default_mark: DecimalMark,
+        texts: &[&str],
+    ) -> Result<String> {
         let mut out = Vec::new();
         for text in texts {
-            quantities.read(text, customary, || "here".to_owned(), &mut out)?;
+            quantities.read(text, default_mark, || "here".to_owned(), &mut out)?;
             out.push(b' ');
         }
         quantities.confirm()?;
@@ -247,16 +262,16 @@ mod tests {
     }
 
     fn plain(texts: &[&str]) -> Result<String> {
-        read_all(Quantities::new(None), Mark::Point, texts)
+        read_all(Quantities::new(None), DecimalMark::Point, texts)
     }
 
     fn with_semicolons(texts: &[&str]) -> Result<String> {
-        read_all(Quantities::new(None), Mark::Comma, texts)
+        read_all(Quantities::new(None), DecimalMark::Comma, texts)
     }
 
     #[test]
-    fn every_spelling_of_a_number_gives_its_shortest() {
-        for (number, spellings) in [
+    fn every_form_of_a_number_gives_its_shortest() {
+        for (number, forms) in [
             ("7", &["7", "7.0", "007", "+7", "7.", "7,00", "0.7e1"][..]),
             ("6.88", &["6.8800", "6,88", "688E-2"]),
             ("-5", &["-5", "−5", "5-", "(5)"]),
@@ -269,8 +284,8 @@ mod tests {
             ("1234567", &["1,234,567", "1.234.567"]),
             ("12345678901234567890.1", &["12345678901234567890.10"]),
         ] {
-            for spelling in spellings {
-                assert_eq!(plain(&[spelling]).unwrap(), number, "{spelling}");
+            for form in forms {
+                assert_eq!(plain(&[form]).unwrap(), number, "{form}");
             }
         }
     }
@@ -285,7 +300,7 @@ mod tests {
     }
 
     #[test]
-    fn a_doubtful_mark_is_settled_by_the_rest_of_the_file_or_refused() {
+    fn an_ambiguous_mark_is_resolved_by_the_rest_of_the_file_or_refused() {
         assert_eq!(plain(&["1.234"]).unwrap(), "1.234");
         assert_eq!(plain(&["1,234", "2.5"]).unwrap(), "1234 2.5");
         assert_eq!(
@@ -302,9 +317,9 @@ mod tests {
         ] {
             assert!(refused.unwrap_err().to_string().contains("--decimal"));
         }
-        let stated = Quantities::new(Some(Mark::Comma));
+        let explicit = Quantities::new(Some(DecimalMark::Comma));
         assert_eq!(
-            read_all(stated, Mark::Point, &["1.234", "1,234"]).unwrap(),
+            read_all(explicit, DecimalMark::Point, &["1.234", "1,234"]).unwrap(),
             "1234 1.234"
         );
     }

@@ -1,4 +1,4 @@
-//! Carries rows from the thread that splits a file to one that renders them. Redis is idle until
+//! Sends rows from the thread that splits a file to one that renders them. Redis is idle until
 //! the whole file is checked, so the check is worth a second core.
 
 use std::sync::Arc;
@@ -6,39 +6,47 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 
 use anyhow::{Result, anyhow};
 
-use super::cell::{Cell, Kind, Place};
+use super::cell::{Cell, CellKind, Position};
 use super::layout::Layout;
-use super::quantity::Mark;
-use super::render::{Renderer, Row, Sink};
+use super::quantity::DecimalMark;
+use super::render::Renderer;
+use super::row::{Row, RowSink};
 
-const PARCEL_BYTES: usize = 64 << 10;
-const PARCELS_IN_FLIGHT: usize = 32;
+const BATCH_BYTES: usize = 64 << 10;
+const BATCHES_IN_FLIGHT: usize = 32;
 
-pub struct Relay {
-    parcel: Parcel,
-    sender: SyncSender<Parcel>,
+pub struct RowSender {
+    batch: RowBatch,
+    sender: SyncSender<RowBatch>,
 }
 
 /// Copies of consecutive rows.
 #[derive(Default)]
-struct Parcel {
+struct RowBatch {
     text: String,
     /// Where each cell ends in `text`.
-    cells: Vec<(Kind, usize)>,
+    cells: Vec<(CellKind, usize)>,
     /// With the index of each row's layout, and its number of cells.
-    rows: Vec<(Place, Mark, usize, usize)>,
+    rows: Vec<(Position, DecimalMark, usize, usize)>,
     layouts: Vec<Arc<Layout>>,
 }
 
-/// Renders the rows that `split` finds. If both fail, the fault that is first in the file wins.
-pub fn relay(renderer: &mut Renderer, split: impl FnOnce(&mut Relay) -> Result<()>) -> Result<()> {
-    let (sender, parcels) = sync_channel::<Parcel>(PARCELS_IN_FLIGHT);
+/// Renders the rows that `split` finds. If both fail, the error that is first in the file wins.
+pub fn run(
+    renderer: &mut Renderer,
+    split: impl FnOnce(&mut RowSender) -> Result<()>,
+) -> Result<()> {
+    let (sender, batches) = sync_channel::<RowBatch>(BATCHES_IN_FLIGHT);
     std::thread::scope(|scope| {
-        let rendering = scope.spawn(|| parcels.into_iter().try_for_each(|p| p.render(renderer)));
-        let parcel = Parcel::default();
-        let mut relay = Relay { parcel, sender };
-        let split = split(&mut relay).and(relay.send());
-        drop(relay);
+        let rendering = scope.spawn(|| {
+            batches
+                .into_iter()
+                .try_for_each(|batch| batch.render(renderer))
+        });
+        let batch = RowBatch::default();
+        let mut rows = RowSender { batch, sender };
+        let split = split(&mut rows).and(rows.send());
+        drop(rows);
         let rendered = rendering.join();
         rendered
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -46,40 +54,40 @@ pub fn relay(renderer: &mut Renderer, split: impl FnOnce(&mut Relay) -> Result<(
     })
 }
 
-impl Sink for Relay {
+impl RowSink for RowSender {
     fn row(&mut self, row: Row) -> Result<()> {
-        let parcel = &mut self.parcel;
+        let batch = &mut self.batch;
         for cell in row.cells {
-            parcel.text.push_str(cell.raw());
-            parcel.cells.push((cell.kind(), parcel.text.len()));
+            batch.text.push_str(cell.raw());
+            batch.cells.push((cell.kind(), batch.text.len()));
         }
-        if !(parcel.layouts.last()).is_some_and(|last| Arc::ptr_eq(last, row.layout)) {
-            parcel.layouts.push(row.layout.clone());
+        if !(batch.layouts.last()).is_some_and(|last| Arc::ptr_eq(last, row.layout)) {
+            batch.layouts.push(row.layout.clone());
         }
-        let layout = parcel.layouts.len() - 1;
-        parcel
+        let layout = batch.layouts.len() - 1;
+        batch
             .rows
-            .push((row.place, row.customary, layout, row.cells.len()));
-        if parcel.text.len() + parcel.cells.len() >= PARCEL_BYTES {
+            .push((row.position, row.default_mark, layout, row.cells.len()));
+        if batch.text.len() + batch.cells.len() >= BATCH_BYTES {
             self.send()?;
         }
         Ok(())
     }
 }
 
-impl Relay {
+impl RowSender {
     fn send(&mut self) -> Result<()> {
-        let parcel = std::mem::take(&mut self.parcel);
-        self.parcel.text.reserve(parcel.text.len());
-        self.parcel.cells.reserve(parcel.cells.len());
-        self.parcel.rows.reserve(parcel.rows.len());
+        let batch = std::mem::take(&mut self.batch);
+        self.batch.text.reserve(batch.text.len());
+        self.batch.cells.reserve(batch.cells.len());
+        self.batch.rows.reserve(batch.rows.len());
         self.sender
-            .send(parcel)
+            .send(batch)
             .map_err(|_| anyhow!("an earlier row was refused"))
     }
 }
 
-impl Parcel {
+impl RowBatch {
     fn render(self, renderer: &mut Renderer) -> Result<()> {
         let mut start = 0;
         let mut all = (self.cells.iter())
@@ -87,12 +95,12 @@ impl Parcel {
         let mut cells: Vec<Cell> = Vec::new();
         self.rows
             .iter()
-            .try_for_each(|&(place, customary, layout, len)| {
+            .try_for_each(|&(position, default_mark, layout, len)| {
                 cells.clear();
                 cells.extend(all.by_ref().take(len));
                 renderer.row(Row {
-                    place,
-                    customary,
+                    position,
+                    default_mark,
                     layout: &self.layouts[layout],
                     cells: &cells,
                 })

@@ -1,45 +1,50 @@
-//! What CSV and worksheets share: finding the header, and holding rows to it.
+//! What CSV and worksheets share: finding the header, and checking rows against it.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::FileArgs;
-use super::cell::{Cell, Place, quoted};
+use super::args::FileArgs;
+use super::cell::{Cell, Position, quoted};
 use super::layout::{Layout, Naming};
-use super::quantity::Mark;
-use super::render::{Row, Sink};
+use super::quantity::DecimalMark;
+use super::row::{Row, RowSink};
 
 /// How far down a table its header may be.
 pub const MAX_TITLE_ROWS: usize = 50;
 
-/// Tries rows as the header, and remembers why the likeliest of them would not do.
+/// Tries rows as the header, and keeps the error of the one most like a header.
 #[derive(Default)]
 pub struct HeaderSearch {
-    likeliest: Option<((usize, usize), anyhow::Error)>,
+    best_candidate: Option<((usize, usize), anyhow::Error)>,
 }
 
 impl HeaderSearch {
-    pub fn try_row(&mut self, place: Place, names: Vec<String>, args: &FileArgs) -> Option<Table> {
-        let likeness = Layout::likeness(&names, args);
+    pub fn try_row(
+        &mut self,
+        position: Position,
+        names: Vec<String>,
+        args: &FileArgs,
+    ) -> Option<Table> {
+        let header_score = Layout::header_score(&names, args);
         let error = match Layout::new(names, Naming::Header, args) {
             Ok(layout) => return Some(Table::new(layout)),
             Err(error) => error,
         };
-        if (self.likeliest.as_ref()).is_none_or(|(best, _)| likeness > *best) {
-            self.likeliest = Some((likeness, error.context(place)));
+        if (self.best_candidate.as_ref()).is_none_or(|(best, _)| header_score > *best) {
+            self.best_candidate = Some((header_score, error.context(position)));
         }
         None
     }
 
-    pub fn failure(self) -> anyhow::Error {
-        (self.likeliest).map_or_else(|| anyhow!("the file has no rows"), |(_, error)| error)
+    pub fn into_error(self) -> anyhow::Error {
+        (self.best_candidate).map_or_else(|| anyhow!("the file has no rows"), |(_, error)| error)
     }
 }
 
 pub struct Table {
     pub layout: Arc<Layout>,
-    pub customary: Mark,
+    pub default_mark: DecimalMark,
     /// The columns up to the last that has a name.
     pub width: usize,
 }
@@ -53,7 +58,7 @@ impl Table {
         Self {
             width: last.map_or(0, |last| last + 1),
             layout: Arc::new(layout),
-            customary: Mark::Point,
+            default_mark: DecimalMark::Point,
         }
     }
 
@@ -70,11 +75,11 @@ impl Table {
     }
 
     /// Renders a row that has at least `width` cells.
-    pub fn row(&self, place: Place, cells: &[Cell], sink: &mut impl Sink) -> Result<()> {
+    pub fn row(&self, position: Position, cells: &[Cell], sink: &mut impl RowSink) -> Result<()> {
         let layout = &self.layout;
         if let Some(stray) = (self.width..cells.len()).find(|&column| !cells[column].is_blank()) {
             bail!(
-                "{place}, column {}: {} is beyond the {} named columns; name its column, \
+                "{position}, column {}: {} is beyond the {} named columns; name its column, \
                  or put quotes around a cell that holds the separator",
                 stray + 1,
                 quoted(cells[stray].raw()),
@@ -93,8 +98,8 @@ impl Table {
             return Ok(());
         }
         sink.row(Row {
-            customary: self.customary,
-            place,
+            default_mark: self.default_mark,
+            position,
             layout,
             cells,
         })

@@ -5,10 +5,10 @@ use std::io::Cursor;
 use anyhow::{Context, Result, bail, ensure};
 use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx};
 
-use super::FileArgs;
-use super::cell::{Cell, Kind, Place, quoted};
+use super::args::FileArgs;
+use super::cell::{Cell, CellKind, Position, quoted};
 use super::layout::Layout;
-use super::number_format::{Format, spell};
+use super::number_format::{ColumnRole, Format, cell_text};
 use super::render::Renderer;
 use super::table::{HeaderSearch, MAX_TITLE_ROWS, Table};
 
@@ -25,7 +25,8 @@ pub fn read(bytes: Vec<u8>, args: &FileArgs, renderer: &mut Renderer) -> Result<
     check_size(size)?;
     let mut workbook = Xlsx::new(Cursor::new(bytes)).context(NO_WORKBOOK)?;
     let (sheet, table, header_rows) = find_table(&mut workbook, args)?;
-    let (mut to_skip, mut first_row) = (header_rows, 0);
+    let mut to_skip = header_rows;
+    let mut first_row = 0;
     each_row(&mut workbook, &sheet, Some(&table), |row, cells| {
         // A text is stored once, however many cells show it.
         size += cells
@@ -34,8 +35,11 @@ pub fn read(bytes: Vec<u8>, args: &FileArgs, renderer: &mut Renderer) -> Result<
             .sum::<u64>();
         check_size(size)?;
         match to_skip {
-            0 => table.row(place(row), cells, renderer)?,
-            _ => (to_skip, first_row) = (to_skip - 1, row.saturating_add(1)),
+            0 => table.row(position(row), cells, renderer)?,
+            _ => {
+                to_skip -= 1;
+                first_row = row.saturating_add(1);
+            }
         }
         Ok(true)
     })
@@ -57,7 +61,7 @@ fn check_blanks(
     let at = |(row, column): (u32, u32)| {
         format!(
             "{}, column {}",
-            place(row),
+            position(row),
             quoted(layout.names[column as usize].trim())
         )
     };
@@ -79,8 +83,8 @@ fn check_blanks(
     Ok(())
 }
 
-fn place(row: u32) -> Place {
-    Place::Row(row.saturating_add(1))
+fn position(row: u32) -> Position {
+    Position::Row(row.saturating_add(1))
 }
 
 /// What the archive declares. `zip` refuses a part that unpacks to more.
@@ -122,7 +126,7 @@ fn find_table(workbook: &mut Workbook, args: &FileArgs) -> Result<(String, Table
             let names = cells.iter().map(|cell| cell.raw().to_owned()).collect();
             let (table, header_rows) = match Table::from_flag(args)? {
                 Some(table) => (Some(table), 0),
-                None => (search.try_row(place(row), names, args), count),
+                None => (search.try_row(position(row), names, args), count),
             };
             let go_on = table.is_none() && count < MAX_TITLE_ROWS;
             found.extend(table.map(|table| (sheet.name.clone(), table, header_rows)));
@@ -136,7 +140,7 @@ fn find_table(workbook: &mut Workbook, args: &FileArgs) -> Result<(String, Table
             names.join(", ")
         );
     }
-    found.pop().ok_or_else(|| search.failure())
+    found.pop().ok_or_else(|| search.into_error())
 }
 
 /// Calls `each` with the rows that are not blank, filled out to the `table`, while it returns true.
@@ -150,9 +154,10 @@ fn each_row(
     let formats: Vec<Option<Format>> = (reader.styles().iter())
         .map(|style| Some(Format::of(&style.number_format.as_ref()?.format_code)))
         .collect();
-    let (width, general) = (table.map_or(0, |table| table.width), Format::default());
+    let width = table.map_or(0, |table| table.width);
+    let general = Format::default();
     let mut row = 0;
-    let mut values: Vec<(usize, Kind, String)> = Vec::new();
+    let mut values: Vec<(usize, CellKind, String)> = Vec::new();
     loop {
         let next = reader.next_cell_with_style_id()?;
         if next
@@ -182,8 +187,11 @@ fn each_row(
             .get(style)
             .and_then(Option::as_ref)
             .unwrap_or(&general);
-        let is_name = table.is_some_and(|table| table.layout.is_name(column));
-        let spelt = spell(cell.get_value(), format, is_name);
-        values.extend(spelt.map(|(kind, text)| (column, kind, text)));
+        let role = match table {
+            Some(table) if table.layout.is_name(column) => ColumnRole::Name,
+            _ => ColumnRole::Value,
+        };
+        let value = cell_text(cell.get_value(), format, role);
+        values.extend(value.map(|(kind, text)| (column, kind, text)));
     }
 }

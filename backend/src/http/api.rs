@@ -1,0 +1,68 @@
+//! What one worker serves, its limits, and admission under those limits.
+
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+use service::units;
+
+use super::problem::Problem;
+use crate::budget;
+use crate::store::{Store, StoreError};
+
+/// Shared by the connections of one worker. A reload replaces both fields while they stay open.
+pub struct Api {
+    pub store: RefCell<Store>,
+    pub limits: Cell<Limits>,
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "Requests", about = None, long_about = None)]
+pub struct Limits {
+    /// Requests in flight; more get a 503
+    #[arg(long, value_name = "N", default_value = "10000", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_requests: u32,
+
+    /// Memory for requests and answers in flight; past it, new requests get a 503
+    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = buffer_size)]
+    pub buffer_size: usize,
+
+    /// Time for a request's headers to arrive, and again for its body
+    #[arg(long, value_name = "D", default_value = "10s", value_parser = units::positive_duration)]
+    pub request_timeout: Duration,
+
+    /// Close a connection whose client reads none of a response for this long
+    #[arg(long, value_name = "D", default_value = "30s", value_parser = units::positive_duration)]
+    pub write_timeout: Duration,
+
+    /// Close a connection that has had no request for this long
+    #[arg(long, value_name = "D", default_value = "5m", value_parser = units::positive_duration)]
+    pub idle_timeout: Duration,
+
+    /// Ask clients to reconnect after about this long, so that they spread over new backends
+    #[arg(long, value_name = "D", value_parser = units::positive_duration)]
+    pub max_connection_age: Option<Duration>,
+
+    /// Log one line for each request
+    #[arg(long)]
+    pub access_log: bool,
+}
+
+impl Api {
+    /// Refuses a request, which is already counted as in flight, if the process is past a limit.
+    pub fn admit(&self) -> Result<(), Problem> {
+        if budget::requests_in_flight() > self.limits.get().max_requests as usize {
+            let detail = "the server has too many requests in flight";
+            return Err(Problem::unavailable(detail));
+        }
+        if budget::is_exhausted() {
+            return Err(StoreError::BuffersFull.into());
+        }
+        Ok(())
+    }
+}
+
+fn buffer_size(text: &str) -> Result<usize, String> {
+    Some(units::size(text)?)
+        .filter(|&size| size >= 16 << 20)
+        .ok_or("the minimum is 16MiB, which one request may need".into())
+}

@@ -1,0 +1,296 @@
+//! The receiving half of [`Pipeline`]: what each reply means. Fills, invalidations and fences take
+//! effect here, in the order in which Redis sent them.
+
+use std::sync::Once;
+use std::time::{Duration, Instant};
+
+use everyhop_redis::{Address, ErrorKind};
+use inventory::format::split_key;
+
+use super::cache_entry::Entry;
+use super::pipeline::{Expected, Pipeline, Read};
+use super::records::Records;
+use super::request::Retry;
+use crate::metrics::METRICS;
+use crate::resp::{Reply, ScanError, Scanner};
+use crate::store::error::StoreError;
+
+const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(1);
+const NO_TTL: &[u8] = b":-1\r\n";
+
+/// What the connection's task needs to know of the replies that were handled.
+#[derive(Default)]
+pub struct Received {
+    pub bytes: usize,
+    pub errors: u64,
+    pub has_heartbeat: bool,
+    pub is_topology_stale: bool,
+}
+
+/// Why a connection must be closed.
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectionError {
+    #[error(transparent)]
+    Malformed(#[from] ScanError),
+    #[error("it sent a reply that fits no command")]
+    UnexpectedReply,
+    #[error("it is no longer a primary")]
+    Demoted,
+    #[error("it is no longer a replica that is in sync")]
+    OutOfSync,
+}
+
+impl Pipeline {
+    /// Handles every whole reply in `input`.
+    pub fn receive(
+        &mut self,
+        scanner: &mut Scanner,
+        input: &[u8],
+        now: Instant,
+    ) -> Result<Received, ConnectionError> {
+        let mut received = Received::default();
+        while let Some(reply) = scanner.scan(&input[received.bytes..])? {
+            received.bytes += reply.raw.len();
+            if reply.is_push() {
+                self.on_push(reply);
+            } else {
+                self.on_reply(reply, now, &mut received)?;
+            }
+        }
+        Ok(received)
+    }
+
+    fn on_reply(
+        &mut self,
+        reply: Reply,
+        now: Instant,
+        received: &mut Received,
+    ) -> Result<(), ConnectionError> {
+        use ConnectionError::{Demoted, OutOfSync, UnexpectedReply};
+        self.flushed = self.flushed.checked_sub(1).ok_or(UnexpectedReply)?;
+        match self.expected.pop_front().ok_or(UnexpectedReply)? {
+            Expected::Direct(read) => self.on_direct(&read, reply, now, received)?,
+            Expected::Asking => {}
+            Expected::FillTracking(entry) => {
+                self.disable_cache_if_rejected(reply);
+                if let (Some(cache), Some(_)) = (&mut self.cache, reply.error()) {
+                    cache.abort_fill(&entry, now);
+                }
+            }
+            Expected::FillRecords(read, entry) => self.on_fill(&read, &entry, reply),
+            Expected::FillTtl(entry) => {
+                self.disable_cache_if_rejected(reply);
+                // Redis sends the invalidation for an expired key late or never.
+                match &mut self.cache {
+                    Some(cache) if reply.raw == NO_TTL => cache.commit(&entry, now),
+                    Some(cache) => cache.abort_fill(&entry, now),
+                    None => {}
+                }
+            }
+            Expected::Fence { reads } => self.on_fence(reads, reply, received)?,
+            Expected::SyncCheck if !is_in_sync(reply) => return Err(OutOfSync),
+            Expected::SyncCheck => {}
+            Expected::Heartbeat if !self.node.is_replica && is_replica(reply) => {
+                return Err(Demoted);
+            }
+            Expected::Heartbeat => received.has_heartbeat = true,
+        }
+        Ok(())
+    }
+
+    fn on_direct(
+        &mut self,
+        read: &Read,
+        reply: Reply,
+        now: Instant,
+        received: &mut Received,
+    ) -> Result<(), ConnectionError> {
+        read.log(&self.node, "got the reply");
+        let is_empty = reply.strings().len() == 0;
+        if let Some(error) = reply.error() {
+            self.on_read_error(read, error, now, received);
+        } else if !reply.is_flat() {
+            read.retry(Retry::Reroute);
+            return Err(ConnectionError::UnexpectedReply);
+        } else if !reply.strings().all(is_record) {
+            let error = "WRONGTYPE a value in the hash is not a JSON object";
+            self.on_read_error(read, error, now, received);
+        } else if is_empty && self.node.is_cluster && self.node.is_replica {
+            // Only the primary can tell a key that never existed from one that has just migrated.
+            read.retry(Retry::Primary);
+        } else {
+            read.request.push_records(read.sku, |out| {
+                for record in reply.strings() {
+                    out.push(b',');
+                    out.extend_from_slice(record);
+                }
+            });
+            if let Some(cache) = self.cache.as_mut().filter(|_| !is_empty) {
+                let (sku, view) = read.key();
+                cache.record_direct_read(sku, view);
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn on_read_error(&mut self, read: &Read, error: &str, now: Instant, received: &mut Received) {
+        let kind = ErrorKind::of(error, &self.node.address);
+        if let ErrorKind::Moved(_) | ErrorKind::Ask(_) = kind {
+            METRICS.redirects.inc();
+        } else {
+            received.errors += 1;
+            self.log_read_error(read, error, now);
+        }
+        let sku = || String::from_utf8_lossy(read.key().0).into_owned();
+        match kind {
+            ErrorKind::Moved(node) => {
+                received.is_topology_stale = true;
+                read.retry(Retry::Moved(node));
+            }
+            ErrorKind::Ask(node) => read.retry(Retry::Ask(node)),
+            ErrorKind::TryAgain => read.retry(Retry::Primary),
+            ErrorKind::WrongType => read.request.push_error(StoreError::BadData(sku())),
+            _ if self.node.is_replica => read.retry(Retry::Primary),
+            ErrorKind::CommandDenied | ErrorKind::KeyDenied | ErrorKind::Generic => {
+                read.request.push_error(StoreError::Refused(sku()));
+            }
+            _ => {
+                received.is_topology_stale = true;
+                read.request.push_error(StoreError::Unavailable);
+            }
+        }
+    }
+
+    fn log_read_error(&mut self, read: &Read, error: &str, now: Instant) {
+        if self
+            .error_logged_at
+            .is_none_or(|at| now >= at + ERROR_LOG_INTERVAL)
+        {
+            self.error_logged_at = Some(now);
+            let (sku, view) = read.key();
+            let key = view.key(sku);
+            let key = String::from_utf8_lossy(&key);
+            tracing::error!(node = %self.node.address, key = &*key, error, "cannot read a key from Redis");
+        }
+    }
+
+    /// Anything unusual is retried as a direct read, which reports errors and follows redirects.
+    fn on_fill(&mut self, read: &Read, entry: &Entry, reply: Reply) {
+        read.log(&self.node, "got the reply");
+        self.disable_cache_if_rejected(reply);
+        let is_usable = reply.is_flat() && reply.pairs().all(|(_, value)| is_record(value));
+        match Records::new(reply.pairs()).filter(|records| is_usable && records.count() > 0) {
+            Some(records) => {
+                read.request.push_records(read.sku, |out| {
+                    records.select(&read.request.query, |part| out.extend_from_slice(part))
+                });
+                if let Some(cache) = &self.cache {
+                    cache.fill(entry, records);
+                }
+            }
+            None => read.retry(Retry::Reroute),
+        }
+    }
+
+    fn on_fence(
+        &mut self,
+        reads: usize,
+        reply: Reply,
+        received: &mut Received,
+    ) -> Result<(), ConnectionError> {
+        self.disable_cache_if_rejected(reply);
+        if reply.error().is_some() {
+            self.clear_cache();
+        } else if !self.node.is_cluster && reply.raw != b"+PONG\r\n" {
+            return Err(ConnectionError::UnexpectedReply);
+        } else if self.node.is_cluster && reply.raw != self.slot_map {
+            // The first slot map is read before the first fill, so it outdates no entry.
+            if !self.slot_map.is_empty() || reads > 0 {
+                self.clear_cache();
+                received.is_topology_stale = true;
+            }
+            self.slot_map = reply.raw.to_vec();
+        }
+        let mut hits = 0;
+        for (read, entry) in self.awaiting_fence.drain(..reads) {
+            if entry.is_valid() {
+                read.log(&self.node, "fence returned; cache hit");
+                hits += 1;
+                read.request.push_hit(entry);
+            } else {
+                read.log(
+                    &self.node,
+                    "fence returned; the cache entry was invalidated",
+                );
+                METRICS.cache_misses.inc();
+                read.retry(Retry::Reroute);
+            }
+        }
+        METRICS.cache_hits.inc_by(hits);
+        METRICS.cache_fences.inc();
+        Ok(())
+    }
+
+    /// A RESP3 push is a message that answers no command. Only invalidations matter here.
+    fn on_push(&mut self, push: Reply) {
+        let mut strings = push.strings();
+        let (Some(b"invalidate"), Some(cache)) = (strings.next(), &mut self.cache) else {
+            return;
+        };
+        METRICS.cache_invalidations.inc();
+        // A null in place of the keys means all of them.
+        if strings.len() == 0 {
+            cache.clear();
+        }
+        strings
+            .filter_map(split_key)
+            .for_each(|(sku, view)| cache.invalidate(sku, view));
+    }
+
+    fn clear_cache(&mut self) {
+        if let Some(cache) = &mut self.cache {
+            cache.clear();
+        }
+    }
+
+    /// Call it with the reply to each command that the cache needs.
+    fn disable_cache_if_rejected(&mut self, reply: Reply) {
+        if let Some(error) = reply.error()
+            && ErrorKind::of(error, &self.node.address).rejects_command()
+        {
+            self.cache = None;
+            warn_cache_disabled(&self.node.address, error);
+        }
+    }
+}
+
+/// Values are not parsed. This only keeps an empty or bare one from breaking the JSON array.
+fn is_record(value: &[u8]) -> bool {
+    matches!(value, [b'{', .., b'}']) || matches!(value.trim_ascii(), [b'{', .., b'}'])
+}
+
+pub fn is_replica(hello: Reply) -> bool {
+    matches!(hello.value_of("role"), Some(b"replica" | b"slave"))
+}
+
+/// The strings of a replica's `ROLE` are its role, its primary's host and its replication state.
+pub fn is_in_sync(role: Reply) -> bool {
+    let mut strings = role.strings();
+    matches!(
+        (strings.next(), strings.nth(1)),
+        (Some(b"slave" | b"replica"), Some(b"connected"))
+    )
+}
+
+pub fn warn_cache_disabled(node: &Address, error: &str) {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        tracing::warn!(
+            %node,
+            error,
+            "Redis refuses what the cache needs, so every read is direct; allow HELLO, PING, HGETALL, PTTL, \
+             CLIENT TRACKING and CLIENT CACHING, or set --cache-size 0"
+        );
+    });
+}

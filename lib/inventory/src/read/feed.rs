@@ -1,0 +1,60 @@
+//! A feed of JSON Lines, read in batches as it arrives.
+
+use std::io::{BufReader, Read};
+
+use anyhow::Result;
+
+use super::args::FileArgs;
+use super::json::{Lines, Objects};
+use super::render::{Inventory, Renderer};
+use super::text::decode;
+
+const READ_BYTES: usize = 1 << 20;
+
+pub struct Feed<'a> {
+    text: BufReader<Box<dyn Read + 'a>>,
+    lines: Lines,
+    objects: Objects<'a>,
+    renderer: Renderer,
+    last_line: u64,
+}
+
+/// The lines that one read completed. Where two name the same record, the later wins.
+pub struct FeedBatch {
+    pub inventory: Inventory,
+    pub bad_lines: u64,
+    pub last_line: u64,
+    pub is_last: bool,
+}
+
+impl<'a> Feed<'a> {
+    pub fn new(source: impl Read + 'a, args: &'a FileArgs) -> Self {
+        Self {
+            text: BufReader::with_capacity(READ_BYTES, Box::new(decode(source, args))),
+            lines: Lines::default(),
+            objects: Objects::new(args),
+            renderer: Renderer::new(args),
+            last_line: 0,
+        }
+    }
+
+    /// Reads once. A bad line is skipped, and its error goes to `on_bad_line`.
+    pub fn next_batch(&mut self, on_bad_line: impl Fn(anyhow::Error)) -> Result<FeedBatch> {
+        let mut bad_lines = 0;
+        let has_more = self.lines.read(&mut self.text, |line, json| {
+            let render = |renderer: &mut Renderer| self.objects.line(line, json, renderer);
+            if let Err(error) = self.renderer.all_or_nothing(render) {
+                on_bad_line(error);
+                bad_lines += 1;
+            }
+            self.last_line = line;
+            Ok(())
+        })?;
+        Ok(FeedBatch {
+            inventory: self.renderer.take_latest()?,
+            bad_lines,
+            last_line: self.last_line,
+            is_last: !has_more,
+        })
+    }
+}

@@ -1,0 +1,36 @@
+//! One row of any format, on its way from a reader to the renderer.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::cell::{Cell, Position, quoted};
+use super::layout::Layout;
+use super::quantity::DecimalMark;
+
+/// One row of a file, with what its columns mean.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    pub position: Position,
+    /// The decimal mark that files of this kind usually have.
+    pub default_mark: DecimalMark,
+    pub layout: &'a Arc<Layout>,
+    pub cells: &'a [Cell<'a>],
+}
+
+/// Takes the rows of a file, in order.
+pub trait RowSink {
+    fn row(&mut self, row: Row) -> Result<()>;
+}
+
+impl<'a> Row<'a> {
+    /// Converts a cell, and adds its position to any error.
+    pub fn read<T>(self, column: usize, read: impl FnOnce(Cell<'a>) -> Result<T>) -> Result<T> {
+        read(self.cells[column]).with_context(|| self.at(column))
+    }
+
+    pub fn at(self, column: usize) -> String {
+        let name = self.layout.names[column].trim();
+        format!("{}, column {}", self.position, quoted(name))
+    }
+}

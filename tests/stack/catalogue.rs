@@ -13,7 +13,7 @@ pub struct Catalogue {
 impl Catalogue {
     /// `records` rows over `skus` SKUs. As in real exports, a SKU's rows are not adjacent.
     pub fn generate(skus: usize, records: usize) -> Self {
-        let mut random = fastrand::Rng::with_seed(7);
+        let mut random = fastrand::Rng::with_seed(seed::get());
         let skus: Vec<String> = (0..skus).map(|n| format!("SECRET-{n:06}")).collect();
         let record = |n: usize| {
             json!({

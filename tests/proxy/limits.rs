@@ -94,7 +94,7 @@ fn a_certificate_that_changed_while_descriptors_were_out_is_still_picked_up() {
     });
 }
 
-/// Latency is for benches/burst.rs. This checks the order: nothing waits for the flood to end.
+/// Latency is for tests/benches/burst.rs. This checks the order: nothing waits for the flood to end.
 #[test]
 fn open_connections_and_health_checks_overtake_a_flood_of_handshakes() {
     const FLOOD: usize = 400;

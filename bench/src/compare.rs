@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::estimate::Estimate;
 use crate::report::{Cell, Comparison, Difference, Figures, Measure, Part};
-use crate::stats::Estimate;
 
 /// The chance that a comparison of identical set-ups claims any difference.
 const FALSE_ALARMS: f64 = 0.05;

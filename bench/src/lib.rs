@@ -3,28 +3,29 @@
 //! [`Bench`] lines up contenders, from a [`stack`] that it starts or from URLs. Each takes turns
 //! under `load`. The outcome is a [`report::Report`], and [`export`] has its views.
 
+mod admin;
+mod affinity;
+mod candidate;
+mod capacity;
 mod compare;
 mod conclusion;
-mod contender;
 mod delay;
+mod estimate;
 pub mod export;
-mod interruptions;
-mod knee;
 mod load;
-mod meter;
 pub mod options;
-mod placement;
+mod procfs;
 pub mod report;
 mod run;
+mod signals;
 pub mod stack;
-mod stats;
 mod timer;
-mod turn;
+mod trial;
 mod urls;
 mod warnings;
 mod worker;
 pub mod workload;
 
-pub use interruptions::Interruptions;
 pub use run::Bench;
-pub use stack::janitor::serve as janitor;
+pub use signals::Interruptions;
+pub use stack::reaper::serve as janitor;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use service::hops::Count;
 
-pub use crate::placement::Placement;
+pub use crate::affinity::Placement;
 use crate::workload::Mode;
 
 /// Raised when a field changes its meaning or goes away. New fields do not raise it.

@@ -5,18 +5,18 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::contender::{Contender, LineUp};
+use crate::affinity;
+use crate::candidate::{Contender, LineUp};
 use crate::delay::Network;
 use crate::load::{Pace, Script};
-use crate::meter::{self, Background};
 use crate::options::Options;
-use crate::placement::{self, Placement};
+use crate::procfs::{self, Background};
 use crate::report::{self, Cell, Measure, Report, Settings, StackSettings};
 use crate::stack::{self, Catalogue, Stack};
-use crate::turn::Turn;
+use crate::trial::Turn;
 use crate::worker::Worker;
 use crate::workload::{Workload, name};
-use crate::{compare, conclusion, export, knee, urls, warnings};
+use crate::{capacity, compare, conclusion, export, urls, warnings};
 
 /// Before each workload and each round, the load holds still to see what else the machine does.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -40,16 +40,16 @@ impl Bench {
         options.validate().map_err(service::usage)?;
         allow_descriptors()?;
         let network = Network::start()?;
-        let placement = Placement::of(&options)?;
+        let placement = options.affinity()?;
         let (stack, line_up) = if options.urls.url.is_empty() {
             let (stack, line_up) =
-                stack::line_up::start(&options, &placement, catalogue, &network).await?;
+                stack::candidates::start(&options, &placement, catalogue, &network).await?;
             (Some(stack), line_up)
         } else {
             (None, urls::line_up(&options, &network).await?)
         };
         let workers = (0..options.load_threads())
-            .map(|_| placement::on(&placement.load_generator, || Worker::start("load")))
+            .map(|_| affinity::on(&placement.load_generator, || Worker::start("load")))
             .collect::<Result<_, _>>()?;
         Ok(Self {
             options,
@@ -135,7 +135,7 @@ impl Bench {
             format: report::FORMAT,
             everyhop: env!("CARGO_PKG_VERSION"),
             started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-            hardware: meter::hardware(),
+            hardware: procfs::hardware(),
             settings,
             results: Vec::new(),
             controls: Vec::new(),
@@ -235,7 +235,7 @@ impl Run<'_> {
         let load = &self.options.load;
         for contender in &self.line_up.contenders {
             if let Some(script) = contender.script(workload) {
-                let mut search = knee::Search::from(load.rate.unwrap_or(FIRST_KNEE_RATE));
+                let mut search = capacity::Search::from(load.rate.unwrap_or(FIRST_KNEE_RATE));
                 while let Some(rate) = search.next_rate() {
                     self.progress.set_message(format!(
                         "{}: {} a second",

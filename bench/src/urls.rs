@@ -10,7 +10,7 @@ use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use url::{Position, Url};
 
-use crate::contender::{Contender, LineUp};
+use crate::candidate::{Contender, LineUp};
 use crate::delay::Network;
 use crate::load::{Body, Endpoint, Failure, Request};
 use crate::options::{Labelled, Options};

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::{number, sheets};
+use super::{tables, text::number};
 use crate::report::{Cell, Knee, Part, Report};
 
 /// From Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -125,7 +125,7 @@ pub fn headline(report: &Report) -> String {
                 .iter()
                 .filter(|cell| cell.workload == *workload)
                 .collect();
-            cost_chart(&cells).captioned(&sheets::title(report, workload))
+            cost_chart(&cells).captioned(&tables::title(report, workload))
         }
         (None, first) => first.map(knee).unwrap_or_default(),
     };

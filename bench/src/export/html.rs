@@ -2,8 +2,8 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::sheets::{self, NOT_DISTINGUISHABLE, Sheet};
-use super::{chart, conditions};
+use super::tables::{self, NOT_DISTINGUISHABLE, Sheet};
+use super::{chart, text::conditions};
 use crate::report::Report;
 
 pub fn page(report: &Report) -> String {
@@ -29,14 +29,14 @@ pub fn page(report: &Report) -> String {
                 }
                 @for workload in report.workloads() {
                     @let cells: Vec<_> = report.cells(workload).collect();
-                    h2 { (sheets::title(report, workload)) }
+                    h2 { (tables::title(report, workload)) }
                     .charts { (chart::cost(&cells)) (chart::latency(&cells)) }
-                    @for sheet in sheets::workload(report, workload) { (table(&sheet)) }
+                    @for sheet in tables::workload(report, workload) { (table(&sheet)) }
                 }
                 @for knee in &report.knees {
-                    h2 { (sheets::knee_title(knee)) }
+                    h2 { (tables::knee_title(knee)) }
                     .charts { (chart::knee(knee)) }
-                    (table(&sheets::knee(knee)))
+                    (table(&tables::knee(knee)))
                 }
                 h2 { "How to read this" }
                 p {

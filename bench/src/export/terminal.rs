@@ -3,8 +3,8 @@
 use certs::printable;
 use comfy_table::{CellAlignment, Table, presets};
 
-use super::conditions;
-use super::sheets::{self, Sheet};
+use super::tables::{self, Sheet};
+use super::text::conditions;
 use crate::report::{Measure, Report};
 
 const WIDTH: usize = 100;
@@ -19,13 +19,13 @@ pub fn full(report: &Report) -> String {
             .join("\n"),
     ];
     for workload in report.workloads() {
-        blocks.push(format!("== {}", sheets::title(report, workload)));
-        blocks.extend(sheets::workload(report, workload).iter().map(table));
+        blocks.push(format!("== {}", tables::title(report, workload)));
+        blocks.extend(tables::workload(report, workload).iter().map(table));
     }
     for knee in &report.knees {
         blocks.extend([
-            format!("== {}", sheets::knee_title(knee)),
-            table(&sheets::knee(knee)),
+            format!("== {}", tables::knee_title(knee)),
+            table(&tables::knee(knee)),
         ]);
     }
     finish(blocks, report)
@@ -47,10 +47,10 @@ pub fn brief(report: &Report) -> String {
             .collect();
         blocks.push(format!(
             "{}\n{}",
-            sheets::title(report, workload),
-            table(&sheets::summary(&cells))
+            tables::title(report, workload),
+            table(&tables::summary(&cells))
         ));
-        blocks.push(table(&sheets::differences(
+        blocks.push(table(&tables::differences(
             &comparisons,
             &[Measure::TotalCpuUs, Measure::P50Ms],
         )));

@@ -12,7 +12,9 @@ use tokio::io::{AsyncBufRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::{Body, Failure, Reply, Request, http1, http2};
+use super::failure::Failure;
+use super::request::{Body, Reply, Request};
+use super::{http1, http2};
 use crate::workload::{Handshake, Http};
 
 /// rustls asks the socket for 4 KiB at a time. This turns a large answer into a few system calls.

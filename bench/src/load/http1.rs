@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Body, Failure, Reply};
+use super::failure::Failure;
+use super::request::{Body, Reply};
 
 const LONGEST_HEAD: usize = 64 << 10;
 const MOST_HEADERS: usize = 128;

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use h2::client::SendRequest;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{Body, Failure, Reply};
+use super::failure::Failure;
+use super::request::{Body, Reply};
 
 /// Large enough that flow control never holds the server back.
 const WINDOW: u32 = 1 << 30;

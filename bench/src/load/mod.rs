@@ -1,13 +1,14 @@
 //! The load generator: lanes that each keep one request in flight, on a schedule.
 
 mod client;
+mod config;
 mod failure;
 mod http1;
 mod http2;
-mod lane;
 mod request;
 mod schedule;
-mod tally;
+mod totals;
+mod user;
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -16,53 +17,19 @@ use anyhow::Result;
 use futures_util::future::try_join_all;
 
 pub use client::{Endpoint, Fetched};
+pub use config::Shape;
 pub use failure::Failure;
-pub use request::{Body, Request};
+pub use request::{Body, Request, Script};
 pub use schedule::Pace;
-pub use tally::{Sessions, Tally, add_sessions};
+pub use totals::{Sessions, Tally, add_sessions};
 
 use crate::worker::Worker;
-use crate::workload::{Handshake, Http};
-use lane::{Lane, Line};
+use crate::workload::Handshake;
 use schedule::Schedule;
+use user::{Lane, Line};
 
 /// Connections opened at once before a turn, to stay within listen queues and handshake limits.
 const OPENING_BATCH: usize = 64;
-
-/// The requests that lanes go through in turn.
-pub type Script = Arc<[Request]>;
-
-#[derive(Clone, Copy)]
-pub struct Shape {
-    pub http: Http,
-    pub handshake: Handshake,
-    pub connections: usize,
-    /// Requests in flight on each kept-alive HTTP/2 connection.
-    pub streams: usize,
-    pub timeout: Duration,
-}
-
-impl Shape {
-    pub fn lanes(&self) -> usize {
-        self.connections * self.lanes_per_line()
-    }
-
-    fn lanes_per_line(&self) -> usize {
-        if (self.http, self.handshake) == (Http::Two, Handshake::Kept) {
-            self.streams
-        } else {
-            1
-        }
-    }
-}
-
-/// The status and timing of a complete answer.
-#[derive(Debug)]
-struct Reply {
-    status: u16,
-    first_byte: Instant,
-    reusable: bool,
-}
 
 /// Lanes that are ready to send, each crew on its own worker.
 pub struct Load<'a> {

@@ -1,13 +1,17 @@
 //! A request, and what its answer must be to count.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use memchr::memmem;
 
-use super::Failure;
+use super::failure::Failure;
 
 /// The most of a body that is held to be searched or shown.
 const MOST_KEPT: usize = 64 << 20;
+
+/// The requests that lanes go through in turn.
+pub type Script = Arc<[Request]>;
 
 pub struct Request {
     pub(super) uri: http::Uri,
@@ -85,4 +89,12 @@ impl Body {
     pub fn bytes(&self) -> &[u8] {
         self.kept.as_deref().unwrap_or_default()
     }
+}
+
+/// The status and timing of a complete answer.
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub first_byte: Instant,
+    pub reusable: bool,
 }

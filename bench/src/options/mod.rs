@@ -1,6 +1,6 @@
 //! The command line.
 
-mod plan;
+mod defaults;
 mod values;
 
 use std::path::PathBuf;

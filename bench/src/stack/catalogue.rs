@@ -10,6 +10,8 @@ use serde::Deserialize;
 use crate::load::{Body, Request};
 use crate::workload::Answer;
 
+/// Every certificate holds this name.
+pub const SERVER_NAME: &str = "localhost";
 const SKUS: usize = 2000;
 const LOCATIONS: [&str; 8] = [
     "AMS-1", "CHI-1", "DAL-1", "FRA-1", "LAX-1", "LON-1", "NYC-1", "SEA-1",
@@ -72,7 +74,7 @@ impl Catalogue {
 
 impl<'a> Order<'a> {
     pub fn new(skus: Vec<&'a str>) -> Result<Self> {
-        let uri = super::uri(&path(&skus))?;
+        let uri = uri(&path(&skus))?;
         Ok(Self {
             request: Request::new(uri, None),
             skus: skus.into_iter().collect(),
@@ -108,4 +110,10 @@ pub fn path(skus: &[&str]) -> String {
     } else {
         format!("/v1/inventory?skus={}", encoded.join(","))
     }
+}
+
+pub fn uri(path: &str) -> Result<http::Uri> {
+    format!("https://{SERVER_NAME}{path}")
+        .parse()
+        .context("the SKUs do not fit in a URL")
 }

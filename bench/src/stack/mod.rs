@@ -1,33 +1,30 @@
 //! The whole stack as child processes on loopback: certificates, a store, backends and proxies.
 
-pub(crate) mod admin;
+pub(crate) mod candidates;
 mod catalogue;
-pub(crate) mod janitor;
-pub(crate) mod line_up;
 mod peer;
 mod process;
+pub(crate) mod reaper;
 mod servers;
 
 use std::net::SocketAddr;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use certs::authority::{self, Folder, Init};
 use certs::{Files, Identity, Trust};
 use rustls::pki_types::ServerName;
 
 pub use catalogue::{Catalogue, path};
 
+use crate::affinity::Placement;
 use crate::load::{Endpoint, Fetched, Request};
-use crate::meter::Family;
 use crate::options::Options;
-use crate::placement::Placement;
+use crate::procfs::Family;
 use crate::workload::{Http, Mode};
-use janitor::Janitor;
+use catalogue::{SERVER_NAME, uri};
 use process::Process;
-
-/// Every certificate holds this name.
-const SERVER_NAME: &str = "localhost";
+use reaper::Janitor;
 
 /// Dropping it stops every process and removes every file.
 pub struct Stack {
@@ -144,10 +141,4 @@ impl Stack {
             tls: Some((config, ServerName::try_from(SERVER_NAME)?)),
         })
     }
-}
-
-fn uri(path: &str) -> Result<http::Uri> {
-    format!("https://{SERVER_NAME}{path}")
-        .parse()
-        .context("the SKUs do not fit in a URL")
 }

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::janitor::Janitor;
-use crate::placement;
+use super::reaper::Janitor;
+use crate::affinity;
 
 const START_UP: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(5);
@@ -55,7 +55,7 @@ impl Process {
             .stdin(Stdio::null())
             .stdout(file.try_clone()?)
             .stderr(file);
-        let child = placement::on(cpus, || command.spawn())
+        let child = affinity::on(cpus, || command.spawn())
             .with_context(|| format!("cannot run {:?} for {name}", program.as_ref()))?;
         Ok(Self {
             name: name.into(),

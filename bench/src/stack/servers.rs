@@ -8,11 +8,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use certs::authority::Ca;
 
+use super::catalogue::SERVER_NAME;
 use super::process::{Listening, Process, free_address};
-use super::{Redis, SERVER_NAME, Server, Stack, admin, peer};
+use super::{Redis, Server, Stack, peer};
+use crate::admin;
 use crate::delay::Network;
-use crate::meter::Family;
 use crate::options::{Labelled, Store};
+use crate::procfs::Family;
 use crate::workload::{Mode, name};
 
 impl Stack {

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use certs::Policy;
 
-use super::{Labelled, LoadOptions, MOST_LANES, Options, StackOptions};
+use super::values::Labelled;
+use super::{LoadOptions, MOST_LANES, Options, StackOptions};
+use crate::affinity::{self, Placement};
 use crate::delay::RoundTrips;
 use crate::load::{Pace, Shape};
-use crate::meter;
+use crate::procfs;
 use crate::workload::{Answer, Handshake, Http, Mode, Workload, name};
 
 const DEFAULT_RUN: Duration = Duration::from_secs(110);
@@ -67,8 +69,20 @@ impl Options {
             .load_threads
             .or(self.threads.filter(|_| !self.urls.url.is_empty()));
         given
-            .unwrap_or((meter::cpus() / 4).max(1))
+            .unwrap_or((procfs::cpus() / 4).max(1))
             .min(self.load.connections())
+    }
+
+    pub(crate) fn affinity(&self) -> Result<Placement> {
+        if self.stack.no_pin || !self.urls.url.is_empty() {
+            return Ok(Placement::default());
+        }
+        let cpus = affinity::allowed()?;
+        Ok(Placement::among(
+            &cpus,
+            self.load_threads(),
+            self.server_threads(),
+        ))
     }
 
     pub(crate) fn labelled(&self) -> impl Iterator<Item = &Labelled> {

@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use certs::Negotiated;
 
-use super::client::{Connection, Dialer};
-use super::{Body, Endpoint, Failure, Reply, Request, Schedule, Script, Shape, Tally, http2};
+use super::client::{Connection, Dialer, Endpoint};
+use super::failure::Failure;
+use super::request::{Body, Reply, Request, Script};
+use super::{config::Shape, http2, schedule::Schedule, totals::Tally};
 use crate::timer::Timer;
 use crate::workload::Handshake;
 

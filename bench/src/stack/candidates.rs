@@ -8,7 +8,7 @@ use rustls::pki_types::pem::PemObject;
 
 use super::catalogue::Order;
 use super::{Catalogue, Entrance, Server, Stack};
-use crate::contender::{Contender, LineUp};
+use crate::candidate::{Contender, LineUp};
 use crate::delay::Network;
 use crate::load::Script;
 use crate::options::{Labelled, Options};

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 
+use crate::admin::{self, Clocks};
 use crate::load::{Endpoint, Script, Sessions};
-use crate::meter::Family;
+use crate::procfs::Family;
 use crate::report::Part;
-use crate::stack::admin::{self, Clocks};
 use crate::workload::{Answer, Http, Mode, Workload};
 
 #[derive(Clone)]

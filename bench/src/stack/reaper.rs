@@ -13,7 +13,7 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, getpgrp, getpid, kill_current_process_group};
 
-use crate::Interruptions;
+use crate::signals::Interruptions;
 
 pub struct Janitor {
     child: Child,

@@ -1,6 +1,6 @@
 //! The report's tables as rows of text, for the terminal and the page alike.
 
-use super::{number, parameters};
+use super::text::{number, parameters};
 use crate::report::{
     Cell, Comparison, Difference, Hop, Knee, Limit, Measure, Part, Report, Transport,
 };

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use service::hops::Count;
 
-use crate::contender::Contender;
+use crate::admin::Clocks;
+use crate::candidate::Contender;
 use crate::load::{Load, Pace, Script, Sessions, Shape, Tally, add_sessions};
-use crate::meter::Family;
+use crate::procfs::Family;
 use crate::report::{Cell, Figures, Hop, Part, Transport};
-use crate::stack::admin::Clocks;
 use crate::worker::Worker;
 use crate::workload::{Handshake, Mode, Workload};
 

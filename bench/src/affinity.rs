@@ -7,8 +7,6 @@ use std::io;
 
 use serde::Serialize;
 
-use crate::options::Options;
-
 /// An empty set leaves that part to the scheduler.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Placement {
@@ -19,19 +17,8 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub(crate) fn of(options: &Options) -> io::Result<Self> {
-        if options.stack.no_pin || !options.urls.url.is_empty() {
-            return Ok(Self::default());
-        }
-        Ok(Self::among(
-            &allowed()?,
-            options.load_threads(),
-            options.server_threads(),
-        ))
-    }
-
     /// Each part has CPUs of its own if there are enough, and otherwise shares half with its neighbour.
-    fn among(cpus: &[usize], load_threads: usize, threads: usize) -> Self {
+    pub(crate) fn among(cpus: &[usize], load_threads: usize, threads: usize) -> Self {
         if cpus.len() > load_threads + 2 * threads {
             let mut free = cpus.iter().copied();
             let [load_generator, proxy, backend, redis] = [load_threads, threads, threads, 1]
@@ -67,7 +54,7 @@ pub(crate) fn on<T>(cpus: &[usize], start: impl FnOnce() -> io::Result<T>) -> io
 }
 
 #[cfg(target_os = "linux")]
-fn allowed() -> io::Result<Vec<usize>> {
+pub(crate) fn allowed() -> io::Result<Vec<usize>> {
     let set = rustix::thread::sched_getaffinity(None)?;
     Ok((0..rustix::thread::CpuSet::MAX_CPU)
         .filter(|cpu| set.is_set(*cpu))
@@ -82,7 +69,7 @@ fn allow(cpus: &[usize]) -> io::Result<()> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn allowed() -> io::Result<Vec<usize>> {
+pub(crate) fn allowed() -> io::Result<Vec<usize>> {
     Ok(Vec::new())
 }
 

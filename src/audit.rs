@@ -154,7 +154,8 @@ impl Args {
     }
 
     fn identities(&self) -> Result<Vec<(PathBuf, PathBuf)>> {
-        let (certs, keys) = (self.cert.len(), self.key.len());
+        let certs = self.cert.len();
+        let keys = self.key.len();
         ensure!(
             certs == keys,
             "each --cert needs one --key, and there are {certs} and {keys}"

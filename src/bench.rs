@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use bench::options::Options;
-use bench::{Bench, Interruptions, export};
+use bench::{Bench, ShutdownSignals, export};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,18 +21,20 @@ pub struct Args {
     svg: Option<PathBuf>,
     /// Be the child process that cleans up after a run
     #[arg(long, hide = true, exclusive = true)]
-    janitor: bool,
+    reaper: bool,
     #[command(flatten)]
     options: Options,
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> Result<ExitCode> {
-    if args.janitor {
-        return bench::janitor().map(|()| ExitCode::SUCCESS);
+    if args.reaper {
+        return bench::reaper().map(|()| ExitCode::SUCCESS);
     }
     let benchmark = async { Bench::start(args.options, None).await?.measure().await };
-    let report = Interruptions::listen()?.guard(benchmark).await?;
+    let report = ShutdownSignals::listen()?
+        .cancel_on_signal(benchmark)
+        .await?;
 
     let text = if args.json {
         serde_json::to_string_pretty(&report)?

@@ -1,4 +1,4 @@
-//! `everyhop demo`: the whole stack for a few seconds, with proof and price of its TLS.
+//! `everyhop demo`: the whole stack for a few seconds, with an audit and a benchmark of its TLS.
 
 mod inventory;
 
@@ -9,9 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use audit::Audit;
 use bench::options::{LoadOptions, Options, StackOptions};
-use bench::stack::{self, Entrance, Stack};
+use bench::stack::{self, Deployment, Stack};
 use bench::workload::{self, Handshake, Mode};
-use bench::{Bench, Interruptions, export};
+use bench::{Bench, ShutdownSignals, export};
 use certs::printable;
 use serde_json::value::RawValue;
 
@@ -30,7 +30,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let catalogue = args.inventory.read()?;
     let load = LoadOptions {
-        handshakes: vec![Handshake::Kept, Handshake::Full],
+        handshakes: vec![Handshake::KeepAlive, Handshake::Full],
         duration: Some(Duration::from_secs(1)),
         rounds: Some(20),
         ..LoadOptions::default()
@@ -45,14 +45,14 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         time_limit: Some(Duration::from_secs(20)),
         ..Options::default()
     };
-    let mut interruptions = Interruptions::listen()?;
-    let mut bench = interruptions
-        .guard(Bench::start(options, catalogue))
+    let mut signals = ShutdownSignals::listen()?;
+    let mut bench = signals
+        .cancel_on_signal(Bench::start(options, catalogue))
         .await?;
-    interruptions.guard(show(&mut bench)).await?;
+    signals.cancel_on_signal(show(&mut bench)).await?;
     if args.keep_running {
-        writeln!(stdout(), "\n{}", invitation(stack(&bench)?)?)?;
-        interruptions.wait().await;
+        writeln!(stdout(), "\n{}", usage_hints(stack(&bench)?)?)?;
+        signals.wait().await;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -75,7 +75,7 @@ async fn show(bench: &mut Bench) -> Result<()> {
         "  client ──TLS──▶ proxy ──TLS──▶ backend{store}\n"
     )?;
 
-    let path = example(stack);
+    let path = example_path(stack);
     writeln!(
         stdout(),
         "GET {path}\n{}\n",
@@ -104,7 +104,7 @@ fn stack(bench: &Bench) -> Result<&Stack> {
     bench.stack.as_ref().context("no stack was started")
 }
 
-fn example(stack: &Stack) -> String {
+fn example_path(stack: &Stack) -> String {
     stack::path(&[&stack.catalogue.skus[0]])
 }
 
@@ -129,17 +129,17 @@ fn indented(text: &str) -> String {
         .join("\n")
 }
 
-/// The way through both layers of TLS.
-fn reencrypt(stack: &Stack) -> Result<&Entrance> {
-    let mut entrances = stack.entrances.iter();
-    entrances
-        .find(|entrance| entrance.mode == Mode::Reencrypt)
+/// The servers of `reencrypt` mode.
+fn reencrypt(stack: &Stack) -> Result<&Deployment> {
+    let mut deployments = stack.deployments.iter();
+    deployments
+        .find(|deployment| deployment.mode == Mode::Reencrypt)
         .context("no proxy was started")
 }
 
 /// The admin URLs of that proxy and its backend.
 fn admins(stack: &Stack) -> Result<[String; 2]> {
-    let Entrance { proxy, backend, .. } = reencrypt(stack)?;
+    let Deployment { proxy, backend, .. } = reencrypt(stack)?;
     let both = proxy
         .as_ref()
         .and_then(|proxy| proxy.admin)
@@ -160,31 +160,27 @@ fn audit(stack: &Stack) -> Result<Audit> {
     })
 }
 
-fn invitation(stack: &Stack) -> Result<String> {
+fn usage_hints(stack: &Stack) -> Result<String> {
     let ca = stack.certs.ca().display().to_string();
     let ca = shlex::try_quote(&ca)?;
     let mut lines = Vec::new();
-    for entrance in &stack.entrances {
-        lines.push(format!("# {}", workload::name(&entrance.mode)));
+    for deployment in &stack.deployments {
+        lines.push(format!("# {}", workload::name(&deployment.mode)));
         lines.push(format!(
             "curl --cacert {ca} 'https://{}{}'",
-            entrance.address(),
-            example(stack)
+            deployment.address(),
+            example_path(stack)
         ));
     }
     let [proxy, backend] = admins(stack)?;
-    let program = std::env::args_os()
-        .next()
-        .unwrap_or_default()
-        .display()
-        .to_string();
+    let program = std::env::args_os().next().unwrap_or_default();
     lines.extend([
         "# the re-encrypting proxy's hops and metrics, and the full audit".into(),
         format!("curl {proxy}/hops"),
         format!("curl {proxy}/metrics"),
         format!(
             "{} audit --proxy-admin {proxy} --backend-admin {backend} --ca {ca}",
-            shlex::try_quote(&program)?
+            shlex::try_quote(&program.to_string_lossy())?
         ),
     ]);
     Ok(format!(

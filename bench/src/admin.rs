@@ -1,4 +1,4 @@
-//! What the backend says about itself on its admin endpoint.
+//! Reads a backend's latency histograms and handshakes from its admin endpoint.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -6,24 +6,24 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use service::hops::{self, Count, Direction};
 
-use crate::load::Sessions;
+use crate::load::HandshakeCounts;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The backend's two clocks: until an answer was computed, and until it was delivered.
+/// The time until an answer was computed, and until it was delivered.
 #[derive(Clone, Copy, Default)]
-pub struct Clocks {
-    pub computed: Clock,
-    pub delivered: Clock,
+pub struct Timings {
+    pub computed: Timing,
+    pub delivered: Timing,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Clock {
+pub struct Timing {
     seconds: f64,
     requests: f64,
 }
 
-impl Clocks {
+impl Timings {
     pub fn add(&mut self, other: Self) {
         self.combine(other, 1.0);
     }
@@ -34,17 +34,17 @@ impl Clocks {
     }
 
     fn combine(&mut self, other: Self, sign: f64) {
-        for (clock, other) in [
+        for (timing, other) in [
             (&mut self.computed, other.computed),
             (&mut self.delivered, other.delivered),
         ] {
-            clock.seconds += sign * other.seconds;
-            clock.requests += sign * other.requests;
+            timing.seconds += sign * other.seconds;
+            timing.requests += sign * other.requests;
         }
     }
 }
 
-impl Clock {
+impl Timing {
     pub fn mean_ms(self) -> Option<f64> {
         (self.requests > 0.0).then(|| self.seconds / self.requests * 1e3)
     }
@@ -54,7 +54,7 @@ pub async fn is_ready(admin: SocketAddr) -> bool {
     get(admin, "/readyz").await.is_ok()
 }
 
-pub async fn clocks(admin: SocketAddr) -> Result<Clocks> {
+pub async fn timings(admin: SocketAddr) -> Result<Timings> {
     let metrics = get(admin, "/metrics").await?;
     let total = |name: String| -> f64 {
         let series = metrics.lines().filter_map(|line| line.strip_prefix(&name));
@@ -62,20 +62,21 @@ pub async fn clocks(admin: SocketAddr) -> Result<Clocks> {
             .filter_map(|rest| rest.rsplit(' ').next()?.parse::<f64>().ok())
             .sum()
     };
-    let clock = |name| Clock {
+    let timing = |name| Timing {
         seconds: total(format!("everyhop_backend_{name}_seconds_sum")),
         requests: total(format!("everyhop_backend_{name}_seconds_count")),
     };
-    Ok(Clocks {
-        computed: clock("computed"),
-        delivered: clock("delivered"),
+    Ok(Timings {
+        computed: timing("computed"),
+        delivered: timing("delivered"),
     })
 }
 
-/// The sessions that it has accepted, and those that it has opened.
-pub async fn sessions(admin: SocketAddr) -> Result<(Sessions, Sessions)> {
+/// Its inbound and outbound handshakes.
+pub async fn sessions(admin: SocketAddr) -> Result<(HandshakeCounts, HandshakeCounts)> {
     let report: hops::Report = serde_json::from_str(&get(admin, "/hops").await?)?;
-    let (mut inbound, mut outbound) = (Sessions::new(), Sessions::new());
+    let mut inbound = HandshakeCounts::new();
+    let mut outbound = HandshakeCounts::new();
     for hop in report.hops {
         let sessions = if hop.direction == Direction::Inbound {
             &mut inbound

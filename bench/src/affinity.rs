@@ -1,23 +1,24 @@
-//! Which CPUs each part runs on.
+//! Which CPUs each process runs on.
 //!
-//! Left to itself, the scheduler pairs the processes up differently in each turn, and that alone
-//! moves their CPU per request by more than a TLS layer costs.
+//! Without pinning, the scheduler puts different processes on one CPU in each trial, which changes
+//! their CPU per request by more than a TLS layer costs.
 
 use std::io;
 
 use serde::Serialize;
 
-/// An empty set leaves that part to the scheduler.
+/// An empty set leaves that process to the scheduler.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Placement {
+pub struct Affinity {
     pub load_generator: Vec<usize>,
     pub proxy: Vec<usize>,
     pub backend: Vec<usize>,
     pub redis: Vec<usize>,
 }
 
-impl Placement {
-    /// Each part has CPUs of its own if there are enough, and otherwise shares half with its neighbour.
+impl Affinity {
+    /// Gives each process its own CPUs if there are enough. Otherwise the load generator and the
+    /// proxy share one half, and the backend and Redis the other.
     pub(crate) fn among(cpus: &[usize], load_threads: usize, threads: usize) -> Self {
         if cpus.len() > load_threads + 2 * threads {
             let mut free = cpus.iter().copied();
@@ -43,14 +44,14 @@ impl Placement {
 }
 
 /// The threads and processes that `start` begins inherit `cpus`.
-pub(crate) fn on<T>(cpus: &[usize], start: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+pub(crate) fn with_cpus<T>(cpus: &[usize], start: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     if cpus.is_empty() {
         return start();
     }
     let all = allowed()?;
-    allow(cpus)?;
+    set_allowed(cpus)?;
     let started = start();
-    allow(&all).and(started)
+    set_allowed(&all).and(started)
 }
 
 #[cfg(target_os = "linux")]
@@ -62,7 +63,7 @@ pub(crate) fn allowed() -> io::Result<Vec<usize>> {
 }
 
 #[cfg(target_os = "linux")]
-fn allow(cpus: &[usize]) -> io::Result<()> {
+fn set_allowed(cpus: &[usize]) -> io::Result<()> {
     let mut set = rustix::thread::CpuSet::new();
     cpus.iter().for_each(|cpu| set.set(*cpu));
     Ok(rustix::thread::sched_setaffinity(None, &set)?)
@@ -74,7 +75,7 @@ pub(crate) fn allowed() -> io::Result<Vec<usize>> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn allow(_: &[usize]) -> io::Result<()> {
+fn set_allowed(_: &[usize]) -> io::Result<()> {
     Ok(())
 }
 
@@ -83,21 +84,21 @@ mod tests {
     use super::*;
 
     fn sets(cpus: &[usize], threads: usize) -> [Vec<usize>; 4] {
-        let placement = Placement::among(cpus, 1, threads);
+        let affinity = Affinity::among(cpus, 1, threads);
         [
-            placement.load_generator,
-            placement.proxy,
-            placement.backend,
-            placement.redis,
+            affinity.load_generator,
+            affinity.proxy,
+            affinity.backend,
+            affinity.redis,
         ]
     }
 
     #[test]
-    fn parts_share_cpus_only_when_they_must_and_no_thread_goes_short() {
+    fn cpus_are_shared_only_when_too_few_and_each_thread_has_one() {
         assert_eq!(sets(&[2, 3, 6, 7, 8], 1), [[2], [3], [6], [7]]);
         assert_eq!(sets(&[0, 1], 1), [[0], [0], [1], [1]]);
         assert_eq!(sets(&[0, 1, 2, 3], 2), [[0, 1], [0, 1], [2, 3], [2, 3]]);
-        assert_eq!(Placement::among(&[0, 1], 1, 2), Placement::default());
-        assert_eq!(Placement::among(&[0], 1, 1), Placement::default());
+        assert_eq!(Affinity::among(&[0, 1], 1, 2), Affinity::default());
+        assert_eq!(Affinity::among(&[0], 1, 1), Affinity::default());
     }
 }

@@ -1,57 +1,59 @@
-//! Something to put under load, and the line-up of all of them.
+//! The configurations or URLs that a benchmark puts under load and compares.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use anyhow::Result;
 
-use crate::admin::{self, Clocks};
-use crate::load::{Endpoint, Script, Sessions};
-use crate::procfs::Family;
-use crate::report::Part;
-use crate::workload::{Answer, Http, Mode, Workload};
+use crate::admin::{self, Timings};
+use crate::load::{Endpoint, HandshakeCounts, RequestSet};
+use crate::procfs::ProcessTree;
+use crate::report::Component;
+use crate::workload::{AnswerSize, Http, Mode, Workload};
 
 #[derive(Clone)]
-pub struct Contender {
+pub struct Candidate {
     pub label: String,
     /// None for a URL.
     pub mode: Option<Mode>,
     pub endpoint: Endpoint,
-    /// A URL has one, under None.
-    pub scripts: Vec<(Option<Answer>, Script)>,
-    pub speaks: Vec<Http>,
+    /// The requests for each answer size. A URL has one set, under None.
+    pub request_sets: Vec<(Option<AnswerSize>, RequestSet)>,
+    pub http_versions: Vec<Http>,
     /// The processes whose CPU and memory are charged to it.
-    pub parts: BTreeMap<Part, Family>,
-    pub memory_at_rest: BTreeMap<Part, u64>,
+    pub components: BTreeMap<Component, ProcessTree>,
+    pub memory_at_rest: BTreeMap<Component, u64>,
     pub backend_admin: Option<SocketAddr>,
 }
 
-impl Contender {
+impl Candidate {
     /// None if it cannot run `workload`.
-    pub fn script(&self, workload: Workload) -> Option<&Script> {
-        let (_, script) = self
-            .scripts
+    pub fn requests(&self, workload: Workload) -> Option<&RequestSet> {
+        let (_, requests) = self
+            .request_sets
             .iter()
             .find(|(answer, _)| *answer == workload.answer)?;
-        self.speaks.contains(&workload.http).then_some(script)
+        self.http_versions
+            .contains(&workload.http)
+            .then_some(requests)
     }
 
-    pub fn memory(&self) -> BTreeMap<Part, u64> {
-        self.parts
+    pub fn memory(&self) -> BTreeMap<Component, u64> {
+        self.components
             .iter()
-            .filter_map(|(part, family)| Some((*part, family.resident_bytes()?)))
+            .filter_map(|(component, tree)| Some((*component, tree.resident_bytes()?)))
             .collect()
     }
 
-    pub async fn backend_clocks(&self) -> Result<Clocks> {
+    pub async fn backend_timings(&self) -> Result<Timings> {
         match self.backend_admin {
-            Some(address) => admin::clocks(address).await,
-            None => Ok(Clocks::default()),
+            Some(address) => admin::timings(address).await,
+            None => Ok(Timings::default()),
         }
     }
 
-    /// The sessions that its backend has accepted, and those that it has opened.
-    pub async fn backend_sessions(&self) -> Result<(Sessions, Sessions)> {
+    /// Its backend's inbound and outbound handshakes.
+    pub async fn backend_handshakes(&self) -> Result<(HandshakeCounts, HandshakeCounts)> {
         match self.backend_admin {
             Some(address) => admin::sessions(address).await,
             None => Ok(Default::default()),
@@ -59,22 +61,22 @@ impl Contender {
     }
 }
 
-/// The contenders, and which are compared with which. Pairs are places in `contenders`.
+/// The candidates, and which are compared with which. Pairs are indices into `all`.
 #[derive(Default)]
-pub struct LineUp {
-    pub contenders: Vec<Contender>,
-    /// Each is a contender, and the one that it is measured against.
+pub struct Candidates {
+    pub all: Vec<Candidate>,
+    /// Each is a candidate, and the one that it is measured against.
     pub pairs: Vec<(usize, usize)>,
     /// A copy, and its original.
     pub control: Option<(usize, usize)>,
-    /// What the reader should know about how they are measured.
-    pub caveats: Vec<String>,
+    /// Limits of the measurement, for the report.
+    pub warnings: Vec<String>,
 }
 
-impl LineUp {
-    pub fn add_control(&mut self, mut copy: Contender, original: usize) {
-        copy.label = format!("{} (control)", self.contenders[original].label);
-        self.control = Some((self.contenders.len(), original));
-        self.contenders.push(copy);
+impl Candidates {
+    pub fn add_control(&mut self, mut copy: Candidate, original: usize) {
+        copy.label = format!("{} (control)", self.all[original].label);
+        self.control = Some((self.all.len(), original));
+        self.all.push(copy);
     }
 }

@@ -1,12 +1,12 @@
-//! Which differences are real.
+//! Decides which differences between candidates are statistically significant.
 
 use std::collections::BTreeMap;
 
 use crate::estimate::Estimate;
-use crate::report::{Cell, Comparison, Difference, Figures, Measure, Part};
+use crate::report::{Comparison, Component, Difference, Measure, Measurement, Stats};
 
 /// The chance that a comparison of identical set-ups claims any difference.
-const FALSE_ALARMS: f64 = 0.05;
+const ALPHA: f64 = 0.05;
 
 impl Measure {
     pub const ALL: [Self; 6] = [
@@ -18,55 +18,53 @@ impl Measure {
         Self::RequestsPerSecond,
     ];
 
-    fn of(self, figures: &Figures) -> Option<f64> {
+    fn of(self, stats: &Stats) -> Option<f64> {
         match self {
-            Self::TotalCpuUs => figures.total_cpu_us,
-            Self::ProxyCpuUs => figures.cpu_us.get(&Part::Proxy).copied(),
-            Self::FirstByteP50Ms => figures.first_byte_p50_ms,
-            Self::P50Ms => figures.p50_ms,
-            Self::P99Ms => figures.p99_ms,
-            Self::RequestsPerSecond => {
-                (figures.requests > 0).then_some(figures.requests_per_second)
-            }
+            Self::TotalCpuUs => stats.total_cpu_us,
+            Self::ProxyCpuUs => stats.cpu_us.get(&Component::Proxy).copied(),
+            Self::FirstByteP50Ms => stats.first_byte_p50_ms,
+            Self::P50Ms => stats.p50_ms,
+            Self::P99Ms => stats.p99_ms,
+            Self::RequestsPerSecond => (stats.requests > 0).then_some(stats.requests_per_second),
         }
     }
 }
 
-/// Compares each pair of (contender, the one it is measured against), and last the control pair.
+/// Compares each pair of (candidate, the one it is measured against), and last the control pair.
 pub fn compare(
-    pairs: &[(&Cell, &Cell)],
-    control: Option<(&Cell, &Cell)>,
+    pairs: &[(&Measurement, &Measurement)],
+    control: Option<(&Measurement, &Measurement)>,
     measures: &[Measure],
 ) -> Vec<Comparison> {
-    let comparison = |(cell, against): (&Cell, &Cell), control, noise: &_| Comparison {
-        workload: cell.workload.clone(),
-        label: cell.label.clone(),
+    let comparison = |(result, against): (&Measurement, &Measurement), noise: &_| Comparison {
+        workload: result.workload.clone(),
+        label: result.label.clone(),
         against: against.label.clone(),
-        control,
-        differences: differences(&cell.rounds, &against.rounds, measures, noise),
+        control: false,
+        differences: differences(&result.rounds, &against.rounds, measures, noise),
     };
     let none = BTreeMap::new();
-    let control = control.map(|pair| comparison(pair, true, &none));
+    let control = control.map(|pair| Comparison {
+        control: true,
+        ..comparison(pair, &none)
+    });
     let noise = control
         .as_ref()
         .map_or(&none, |control| &control.differences);
-    let mut all: Vec<_> = pairs
-        .iter()
-        .map(|pair| comparison(*pair, false, noise))
-        .collect();
+    let compared = pairs.iter().map(|pair| comparison(*pair, noise));
+    let mut all: Vec<_> = compared.collect();
     all.extend(control);
     all
 }
 
 /// Differences are taken within each round, so that a machine whose speed drifts cancels out.
 ///
-/// Two things widen each interval. The allowed false alarms are shared among the measures
-/// (Bonferroni). And two processes can differ steadily, by their memory layout for one, which no
-/// number of rounds averages out: so the gap between the identical pair, `noise`, is added in
-/// quadrature, as a second source of error.
+/// Two things widen each interval. `ALPHA` is divided among the measures (Bonferroni). And two
+/// identical processes can differ in every round, for example by their memory layout, so the
+/// control's difference, `noise`, is added in quadrature as a second source of error.
 fn differences(
-    rounds: &[Figures],
-    against: &[Figures],
+    rounds: &[Stats],
+    against: &[Stats],
     measures: &[Measure],
     noise: &BTreeMap<Measure, Difference>,
 ) -> BTreeMap<Measure, Difference> {
@@ -82,7 +80,7 @@ fn differences(
         .map(|&m| (m, paired(m)))
         .filter(|(_, (changes, _))| !changes.is_empty())
         .collect();
-    let confidence = 1.0 - FALSE_ALARMS / seen.len() as f64;
+    let confidence = 1.0 - ALPHA / seen.len() as f64;
     let each = seen.into_iter().map(|(measure, (changes, bases))| {
         let base = Estimate::of(&bases, confidence).mean;
         let mut estimate = Estimate::of(&changes, confidence);
@@ -110,15 +108,15 @@ mod tests {
     use super::*;
 
     /// Ten rounds around `level`, on a machine whose speed drifts by far more than the noise.
-    fn rounds(random: &mut fastrand::Rng, level: f64) -> Vec<Figures> {
+    fn rounds(random: &mut fastrand::Rng, level: f64) -> Vec<Stats> {
         let round = |number| {
             let mut value = || Some(level + f64::from(number) * 20.0 + random.f64() + random.f64());
-            Figures {
+            Stats {
                 p50_ms: value(),
                 p99_ms: value(),
                 first_byte_p50_ms: value(),
                 total_cpu_us: value(),
-                ..Figures::default()
+                ..Stats::default()
             }
         };
         (0..10).map(round).collect()
@@ -126,7 +124,7 @@ mod tests {
 
     #[test]
     fn identical_set_ups_rarely_differ_in_any_measure() {
-        let random = &mut fastrand::Rng::with_seed(1);
+        let random = &mut fastrand::Rng::with_seed(seed::get());
         let claims = (0..1000).filter(|_| {
             let found = differences(
                 &rounds(random, 100.0),
@@ -141,8 +139,9 @@ mod tests {
 
     #[test]
     fn a_small_difference_shows_through_drift_unless_the_control_has_it_too() {
-        let random = &mut fastrand::Rng::with_seed(1);
-        let (slow, fast) = (rounds(random, 102.0), rounds(random, 100.0));
+        let random = &mut fastrand::Rng::with_seed(seed::get());
+        let slow = rounds(random, 102.0);
+        let fast = rounds(random, 100.0);
         let alone = differences(&slow, &fast, &Measure::ALL, &BTreeMap::new());
         let [low, high] = alone[&Measure::P50Ms].interval.unwrap();
         assert!(0.0 < low && low < 2.0 && 2.0 < high, "{low} to {high}");

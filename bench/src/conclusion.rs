@@ -5,10 +5,10 @@ use crate::report::{Comparison, Difference, Measure, Report};
 use crate::workload::{Mode, name};
 
 pub fn of(report: &Report) -> String {
-    let sentences = if report.knees.is_empty() {
+    let sentences = if report.capacities.is_empty() {
         differences(report)
     } else {
-        knees(report)
+        capacities(report)
     };
     sentences.join(" ")
 }
@@ -42,28 +42,25 @@ fn differences(report: &Report) -> Vec<String> {
         );
     }
     if sentences.is_empty() {
-        sentences.extend(
-            report
-                .results
-                .iter()
-                .filter(|cell| cell.workload == first.workload)
-                .map(|cell| match cell.figures.p50_ms {
-                    Some(median) => format!(
-                        "{} answered {} requests a second, with a median latency of {} ms.",
-                        cell.label,
-                        number(cell.figures.requests_per_second),
-                        number(median)
-                    ),
-                    None => format!("No request to {} succeeded.", cell.label),
-                }),
-        );
+        sentences.extend(report.results_of(&first.workload).iter().map(|result| {
+            match result.stats.p50_ms {
+                Some(median) => format!(
+                    "{} answered {} requests a second, with a median latency of {} ms.",
+                    result.label,
+                    number(result.stats.requests_per_second),
+                    number(median)
+                ),
+                None => format!("No request to {} succeeded.", result.label),
+            }
+        }));
     }
     sentences.push(format!("(Workload: {}.)", first.workload));
     sentences
 }
 
 fn sentence(comparison: &Comparison, subject: &str, cores_at: f64) -> String {
-    let (mut clauses, mut unchanged) = (Vec::new(), Vec::new());
+    let mut clauses = Vec::new();
+    let mut unchanged = Vec::new();
     for (measure, unit, what) in [
         (Measure::TotalCpuUs, "µs", "CPU per request"),
         (Measure::P50Ms, "ms", "median latency"),
@@ -81,7 +78,8 @@ fn sentence(comparison: &Comparison, subject: &str, cores_at: f64) -> String {
             unchanged.push(what);
             continue;
         }
-        let (verb, size) = (if change > 0.0 { "adds" } else { "saves" }, change.abs());
+        let verb = if change > 0.0 { "adds" } else { "saves" };
+        let size = change.abs();
         let repeated = clauses
             .first()
             .is_some_and(|first: &String| first.starts_with(verb));
@@ -113,19 +111,22 @@ fn sentence(comparison: &Comparison, subject: &str, cores_at: f64) -> String {
     )
 }
 
-fn knees(report: &Report) -> Vec<String> {
-    let each = report.knees.iter().map(|knee| {
-        match knee.safe_requests_per_second.zip(knee.requests_per_second) {
-            Some((safe, held)) => format!(
-                "A safe load for one instance of {} is {} requests a second; it held {} ({}).",
-                knee.label,
+fn capacities(report: &Report) -> Vec<String> {
+    let each = report.capacities.iter().map(|capacity| {
+        match capacity
+            .safe_requests_per_second
+            .zip(capacity.requests_per_second)
+        {
+            Some((safe, sustained)) => format!(
+                "A safe load for one instance of {} is {} requests a second; it sustained {} ({}).",
+                capacity.label,
                 number(safe),
-                number(held),
-                knee.workload
+                number(sustained),
+                capacity.workload
             ),
             None => format!(
-                "{} did not hold even the first rate; lower --rate ({}).",
-                knee.label, knee.workload
+                "{} did not sustain even the first rate; lower --rate ({}).",
+                capacity.label, capacity.workload
             ),
         }
     });
@@ -137,7 +138,7 @@ mod tests {
     use super::*;
 
     /// A change of None is not distinguishable.
-    fn said(cpu: Option<f64>, latency: Option<f64>) -> String {
+    fn sentence_for(cpu: Option<f64>, latency: Option<f64>) -> String {
         let difference = |base, change: Option<f64>| Difference {
             base,
             change: change.unwrap_or(1.0),
@@ -162,15 +163,15 @@ mod tests {
     #[test]
     fn the_sentence_claims_only_what_is_distinguishable() {
         assert_eq!(
-            said(Some(10.0), Some(0.5)),
+            sentence_for(Some(10.0), Some(0.5)),
             "Against A, B adds 10 µs of CPU per request (25%, or 0.500 cores at 50,000 requests a second) and 0.500 ms of median latency (25%)."
         );
         assert_eq!(
-            said(None, Some(-1.0)),
+            sentence_for(None, Some(-1.0)),
             "Against A, B saves 1 ms of median latency (50%) and makes no distinguishable difference to CPU per request."
         );
         assert_eq!(
-            said(None, None),
+            sentence_for(None, None),
             "Against A, B makes no distinguishable difference to CPU per request or median latency."
         );
     }

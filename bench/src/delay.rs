@@ -16,7 +16,7 @@ use crate::worker::Worker;
 const READ_SIZE: usize = 64 << 10;
 /// With `READ_SIZE`, a window of 16 MiB in each direction.
 const READS_IN_FLIGHT: usize = 256;
-const LONGEST: Duration = Duration::from_millis(500);
+const MAX_ROUND_TRIP: Duration = Duration::from_millis(500);
 
 /// The round trip to add to hops 1, 2 and 3.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -36,8 +36,8 @@ impl FromStr for RoundTrips {
         for part in text.split(',') {
             let (hop, time) = part.split_once('=').unwrap_or(("", part));
             let time = service::units::duration(time.trim())?;
-            if time > LONGEST {
-                return Err(format!("the longest round trip is {LONGEST:?}"));
+            if time > MAX_ROUND_TRIP {
+                return Err(format!("the longest round trip is {MAX_ROUND_TRIP:?}"));
             }
             match hop.trim() {
                 "" => hops = [time; 3],
@@ -55,15 +55,15 @@ impl FromStr for RoundTrips {
     }
 }
 
-/// Runs every delayed link on one thread, apart from the load.
-pub struct Network(Worker);
+/// Runs all delaying relays on one thread of their own.
+pub struct DelayRelay(Worker);
 
-impl Network {
+impl DelayRelay {
     pub fn start() -> io::Result<Self> {
         Worker::start("delay").map(Self)
     }
 
-    /// An address at which `server` is one `round_trip` further away.
+    /// Starts a relay to `server` that adds `round_trip`, and returns its address.
     pub fn link(&self, server: SocketAddr, round_trip: Duration) -> io::Result<SocketAddr> {
         if round_trip.is_zero() {
             return Ok(server);
@@ -90,69 +90,69 @@ async fn accept(
     }
 }
 
-/// The client's `connect` has already returned, so TCP's handshake is charged here: on a real
-/// link the client could send after one round trip, and the server would accept half a trip later.
+/// The client's `connect` has already returned, so the TCP handshake's delay is added here: on a
+/// real link the client can send after one round trip, and the server accepts half of one later.
 async fn relay(mut client: TcpStream, server: SocketAddr, round_trip: Duration) -> io::Result<()> {
     let one_way = round_trip / 2;
     let established = Instant::now() + round_trip;
     client.set_nodelay(true)?;
     let (from_client, to_client) = client.split();
-    let (upward, arriving) = mpsc::channel(READS_IN_FLIGHT);
+    let (client_tx, client_rx) = mpsc::channel(READS_IN_FLIGHT);
 
-    let at_server = async {
+    let server_side = async {
         Timer::default().until(established + one_way).await?;
         let mut server = TcpStream::connect(server).await?;
         server.set_nodelay(true)?;
         let (from_server, to_server) = server.split();
-        let (downward, returning) = mpsc::channel(READS_IN_FLIGHT);
+        let (server_tx, server_rx) = mpsc::channel(READS_IN_FLIGHT);
         tokio::try_join!(
-            deliver(arriving, to_server, one_way),
-            take(from_server, downward, established),
-            deliver(returning, to_client, one_way),
+            write_delayed(client_rx, to_server, one_way),
+            read_chunks(from_server, server_tx, established),
+            write_delayed(server_rx, to_client, one_way),
         )
     };
-    tokio::try_join!(take(from_client, upward, established), at_server).map(drop)
+    tokio::try_join!(
+        read_chunks(from_client, client_tx, established),
+        server_side
+    )
+    .map(drop)
 }
 
-/// Bytes and when they were sent. No bytes stand for the end of the stream.
-type Flight = (Instant, Vec<u8>);
+/// When the bytes were sent. An empty chunk is the end of the stream.
+type Chunk = (Instant, Vec<u8>);
 
-async fn take(
+async fn read_chunks(
     from: ReadHalf<'_>,
-    flights: mpsc::Sender<Flight>,
+    chunks: mpsc::Sender<Chunk>,
     earliest: Instant,
 ) -> io::Result<()> {
     loop {
         from.readable().await?;
         let mut bytes = Vec::with_capacity(READ_SIZE);
-        // A reset also ends the stream in its turn, behind the bytes that are on their way.
+        // A reset counts as EOF, which is delivered after the chunks already queued.
         if from
             .try_read_buf(&mut bytes)
             .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         {
             continue;
         }
-        let last = bytes.is_empty();
-        if flights
-            .send((Instant::now().max(earliest), bytes))
-            .await
-            .is_err()
-            || last
-        {
+        let is_eof = bytes.is_empty();
+        let sent = Instant::now().max(earliest);
+        if chunks.send((sent, bytes)).await.is_err() || is_eof {
             return Ok(());
         }
     }
 }
 
-async fn deliver(
-    mut flights: mpsc::Receiver<Flight>,
+async fn write_delayed(
+    mut chunks: mpsc::Receiver<Chunk>,
     mut to: WriteHalf<'_>,
     one_way: Duration,
 ) -> io::Result<()> {
     let mut timer = Timer::default();
-    while let Some((sent, bytes)) = flights.recv().await {
+    while let Some((sent, bytes)) = chunks.recv().await {
         timer.until(sent + one_way).await?;
-        // A peer that has gone takes no more, but what it sent must still arrive.
+        // A failed write ends only this direction: the bytes that the peer sent must still arrive.
         if to.write_all(&bytes).await.is_err() {
             return Ok(());
         }

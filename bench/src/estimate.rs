@@ -1,8 +1,8 @@
-//! Whether two contenders differ, from their figures in the same rounds.
+//! A trimmed mean and its confidence interval.
 
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 
-const FEWEST_TO_TRIM: usize = 8;
+const MIN_VALUES_TO_TRIM: usize = 8;
 
 /// A trimmed mean, and how far the true value may lie from it on either side.
 #[derive(Clone, Copy, Debug)]
@@ -14,35 +14,38 @@ pub struct Estimate {
 
 impl Estimate {
     /// Leaves out the lowest and the highest fifth of `values`, so that the few rounds which
-    /// something else disturbed do not drown the rest. The interval is Yuen's: Student's, with the
-    /// spread taken after those values have been moved in to the nearest one that stays.
+    /// something else disturbed do not dominate. The interval is Yuen's: Student's, with
+    /// the winsorized variance.
     pub fn of(values: &[f64], confidence: f64) -> Self {
         let mut sorted = values.to_vec();
         sorted.sort_by(f64::total_cmp);
-        let cut = if values.len() < FEWEST_TO_TRIM {
+        let cut = if values.len() < MIN_VALUES_TO_TRIM {
             0
         } else {
             values.len() / 5
         };
-        let kept = &sorted[cut..values.len() - cut];
-        let &[lowest, .., highest] = kept else {
+        let trimmed = &sorted[cut..values.len() - cut];
+        let &[lowest, .., highest] = trimmed else {
             return Self {
-                mean: mean(kept),
+                mean: mean(trimmed),
                 margin: f64::INFINITY,
             };
         };
-        let moved_in: Vec<f64> = values
+        let winsorized: Vec<f64> = values
             .iter()
             .map(|value| value.clamp(lowest, highest))
             .collect();
-        let centre = mean(&moved_in);
-        let squares: f64 = moved_in.iter().map(|value| (value - centre).powi(2)).sum();
-        let error = (squares / (kept.len() * (kept.len() - 1)) as f64).sqrt();
+        let centre = mean(&winsorized);
+        let squares: f64 = winsorized
+            .iter()
+            .map(|value| (value - centre).powi(2))
+            .sum();
+        let standard_error = (squares / (trimmed.len() * (trimmed.len() - 1)) as f64).sqrt();
         // With Yuen's own degrees of freedom, 99% intervals miss a quarter too often at these sizes.
-        let freedom = kept.len() - 1 - cut;
+        let freedom = trimmed.len() - 1 - cut;
         Self {
-            mean: mean(kept),
-            margin: critical_t(confidence, freedom) * error,
+            mean: mean(trimmed),
+            margin: critical_t(confidence, freedom) * standard_error,
         }
     }
 
@@ -57,7 +60,8 @@ fn mean(values: &[f64]) -> f64 {
 
 /// The `t` for which Student's distribution has `confidence` of its mass within ±`t`.
 fn critical_t(confidence: f64, freedom: usize) -> f64 {
-    let (mut low, mut high) = (0.0, FRAC_PI_2);
+    let mut low = 0.0;
+    let mut high = FRAC_PI_2;
     for _ in 0..50 {
         let angle = f64::midpoint(low, high);
         if central_mass(angle, freedom) < confidence {
@@ -74,7 +78,8 @@ fn critical_t(confidence: f64, freedom: usize) -> f64 {
 fn central_mass(angle: f64, freedom: usize) -> f64 {
     let (sin, cos) = angle.sin_cos();
     let odd = freedom % 2 == 1;
-    let (mut term, mut series) = (if odd { cos } else { 1.0 }, 0.0);
+    let mut term = if odd { cos } else { 1.0 };
+    let mut series = 0.0;
     for step in (2 + usize::from(odd)..=freedom).step_by(2) {
         series += term;
         term *= cos * cos * (step - 1) as f64 / step as f64;
@@ -107,7 +112,7 @@ mod tests {
 
     #[test]
     fn the_interval_holds_the_true_mean_as_often_as_it_says() {
-        let mut random = fastrand::Rng::with_seed(1);
+        let mut random = fastrand::Rng::with_seed(seed::get());
         let mut noise = || (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
         let misses = (0..4000)
             .filter(|_| Estimate::of(&[(); 20].map(|()| noise()), 0.95).excludes_zero())

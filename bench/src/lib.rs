@@ -1,7 +1,7 @@
 //! Measures what a second layer of TLS costs. docs/bench.md gives the method.
 //!
-//! [`Bench`] lines up contenders, from a [`stack`] that it starts or from URLs. Each takes turns
-//! under `load`. The outcome is a [`report::Report`], and [`export`] has its views.
+//! [`Bench`] gets its candidates from a [`stack`] that it starts, or from URLs. In each round, each
+//! has one trial under `load`. The outcome is a [`report::Report`], and [`export`] has its views.
 
 mod admin;
 mod affinity;
@@ -27,5 +27,5 @@ mod worker;
 pub mod workload;
 
 pub use run::Bench;
-pub use signals::Interruptions;
-pub use stack::reaper::serve as janitor;
+pub use signals::ShutdownSignals;
+pub use stack::reaper::run as reaper;

@@ -1,4 +1,4 @@
-//! CPU time and memory, from the kernel's accounts in /proc. Elsewhere they are unknown.
+//! CPU time and memory, from /proc. On other systems they are unknown.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,21 +8,16 @@ use crate::report::Hardware;
 
 /// A process with its descendants, such as nginx with its workers.
 #[derive(Clone, Debug)]
-pub struct Family(Vec<u32>);
+pub struct ProcessTree(Vec<u32>);
 
-impl Family {
+impl ProcessTree {
     pub fn of(root: u32) -> Self {
-        let parents: Vec<(u32, u32)> = numbered("/proc")
-            .filter_map(|pid| {
-                Some((
-                    pid,
-                    field(&format!("/proc/{pid}/status"), "PPid")?
-                        .parse()
-                        .ok()?,
-                ))
-            })
+        let parent = |pid| field(&format!("/proc/{pid}/status"), "PPid")?.parse().ok();
+        let parents: Vec<(u32, u32)> = numeric_entries("/proc")
+            .filter_map(|pid| Some((pid, parent(pid)?)))
             .collect();
-        let (mut members, mut next) = (vec![root], 0);
+        let mut members = vec![root];
+        let mut next = 0;
         while let Some(&member) = members.get(next) {
             members.extend(
                 parents
@@ -35,8 +30,8 @@ impl Family {
         Self(members)
     }
 
-    /// The same process, with the descendants that it has by now.
-    pub fn now(&self) -> Self {
+    /// The same process, with its current descendants.
+    pub fn rescan(&self) -> Self {
         Self::of(self.0[0])
     }
 
@@ -44,19 +39,19 @@ impl Family {
         Self(vec![std::process::id()])
     }
 
-    /// The scheduler counts nanoseconds, where `stat` only samples at each tick.
-    pub fn cpu(&self) -> Cpu {
+    /// Reads `schedstat`, which counts nanoseconds; `stat` only samples at each tick.
+    pub fn cpu(&self) -> CpuTimes {
         let threads = self.0.iter().flat_map(|pid| {
-            numbered(&format!("/proc/{pid}/task")).filter_map(move |thread| {
-                let account =
+            numeric_entries(&format!("/proc/{pid}/task")).filter_map(move |thread| {
+                let schedstat =
                     fs::read_to_string(format!("/proc/{pid}/task/{thread}/schedstat")).ok()?;
                 Some((
                     thread,
-                    Duration::from_nanos(account.split(' ').next()?.parse().ok()?),
+                    Duration::from_nanos(schedstat.split(' ').next()?.parse().ok()?),
                 ))
             })
         });
-        Cpu(threads.collect())
+        CpuTimes(threads.collect())
     }
 
     pub fn resident_bytes(&self) -> Option<u64> {
@@ -69,9 +64,9 @@ impl Family {
 }
 
 /// Time on a CPU, user and kernel, by thread.
-pub struct Cpu(BTreeMap<u32, Duration>);
+pub struct CpuTimes(BTreeMap<u32, Duration>);
 
-impl Cpu {
+impl CpuTimes {
     pub fn since(mut self, earlier: &Self) -> Self {
         for (thread, time) in &mut self.0 {
             *time = time.saturating_sub(earlier.0.get(thread).copied().unwrap_or_default());
@@ -88,15 +83,15 @@ impl Cpu {
     }
 }
 
-/// What the machine does while the benchmark holds still.
+/// CPU use by other processes, sampled while the load is paused.
 #[derive(Default)]
-pub struct Background {
+pub struct BackgroundCpu {
     idle_ticks: u64,
     ticks: u64,
 }
 
-impl Background {
-    pub async fn watch(&mut self, pause: Duration) {
+impl BackgroundCpu {
+    pub async fn sample(&mut self, pause: Duration) {
         let before = ticks();
         tokio::time::sleep(pause).await;
         if let Some(((idle_before, before), (idle, all))) = before.zip(ticks()) {
@@ -133,7 +128,7 @@ pub fn hardware() -> Hardware {
     }
 }
 
-fn numbered(folder: &str) -> impl Iterator<Item = u32> + use<> {
+fn numeric_entries(folder: &str) -> impl Iterator<Item = u32> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
@@ -142,21 +137,11 @@ fn numbered(folder: &str) -> impl Iterator<Item = u32> + use<> {
 fn field(file: &str, name: &str) -> Option<String> {
     let text = fs::read_to_string(file).ok()?;
     let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
-    Some(
-        pairs
-            .find(|(key, _)| key.trim() == name)?
-            .1
-            .trim()
-            .to_owned(),
-    )
+    let (_, value) = pairs.find(|(key, _)| key.trim() == name)?;
+    Some(value.trim().to_owned())
 }
 
 fn size(file: &str, name: &str) -> Option<u64> {
-    Some(
-        field(file, name)?
-            .strip_suffix(" kB")?
-            .parse::<u64>()
-            .ok()?
-            << 10,
-    )
+    let kib: u64 = field(file, name)?.strip_suffix(" kB")?.parse().ok()?;
+    Some(kib << 10)
 }

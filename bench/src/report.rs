@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use service::hops::Count;
 
-pub use crate::affinity::Placement;
+pub use crate::affinity::Affinity;
 use crate::workload::Mode;
 
 /// Raised when a field changes its meaning or goes away. New fields do not raise it.
@@ -19,11 +19,12 @@ pub struct Report {
     pub hardware: Hardware,
     pub settings: Settings,
     /// One for each label and workload.
-    pub results: Vec<Cell>,
-    /// A second, identical copy of one contender, in each workload.
-    pub controls: Vec<Cell>,
+    pub results: Vec<Measurement>,
+    /// A second, identical copy of one candidate, in each workload.
+    pub controls: Vec<Measurement>,
     pub comparisons: Vec<Comparison>,
-    pub knees: Vec<Knee>,
+    #[serde(rename = "knees")]
+    pub capacities: Vec<Capacity>,
     /// The share of the machine that was in use during the pauses between rounds.
     pub machine_busy: Option<f64>,
     pub warnings: Vec<String>,
@@ -44,8 +45,9 @@ pub struct Settings {
     pub streams: usize,
     /// None for a closed loop.
     pub rate: Option<f64>,
-    /// The timed part of each turn, or of each step towards a knee.
-    pub turn_ms: f64,
+    /// The timed part of each trial, or of each step of a capacity search.
+    #[serde(rename = "turn_ms")]
+    pub trial_ms: f64,
     pub rounds: usize,
     /// Added to hops 1, 2 and 3.
     pub rtt_ms: [f64; 3],
@@ -68,18 +70,18 @@ pub struct StackSettings {
     pub cache_size: Option<String>,
     pub warm_connections: Option<usize>,
     pub threads: usize,
-    pub cpus: Placement,
+    pub cpus: Affinity,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Part {
+pub enum Component {
     Proxy,
     Backend,
     Redis,
 }
 
-impl Part {
+impl Component {
     pub const ALL: [Self; 3] = [Self::Proxy, Self::Backend, Self::Redis];
 
     pub fn name(self) -> &'static str {
@@ -91,29 +93,29 @@ impl Part {
     }
 }
 
-/// One contender under one workload.
+/// One candidate under one workload.
 #[derive(Default, Serialize)]
-pub struct Cell {
+pub struct Measurement {
     pub label: String,
     pub workload: String,
     /// None for a URL.
     pub mode: Option<Mode>,
     /// Over all rounds together.
     #[serde(flatten)]
-    pub figures: Figures,
+    pub stats: Stats,
     pub error_causes: BTreeMap<String, u64>,
-    /// The largest resident size at the end of a turn, while its connections were open.
-    pub memory_bytes: BTreeMap<Part, u64>,
+    /// The largest resident size at the end of a trial, while its connections were open.
+    pub memory_bytes: BTreeMap<Component, u64>,
     /// The resident size before any load.
-    pub memory_at_rest_bytes: BTreeMap<Part, u64>,
+    pub memory_at_rest_bytes: BTreeMap<Component, u64>,
     pub hops: Vec<Hop>,
-    pub rounds: Vec<Figures>,
+    pub rounds: Vec<Stats>,
 }
 
 /// Latencies and costs are None where no request succeeded, or where they cannot be seen.
 #[derive(Clone, Default, Serialize)]
-pub struct Figures {
-    /// Successful ones.
+pub struct Stats {
+    /// Successful requests.
     pub requests: u64,
     pub requests_per_second: f64,
     pub errors: u64,
@@ -126,11 +128,11 @@ pub struct Figures {
     pub first_byte_p50_ms: Option<f64>,
     pub first_byte_p99_ms: Option<f64>,
     pub first_byte_p999_ms: Option<f64>,
-    /// The means of the backend's two clocks.
+    /// The means of the backend's two latency histograms.
     pub backend_computed_ms: Option<f64>,
     pub backend_delivered_ms: Option<f64>,
     /// For each successful request.
-    pub cpu_us: BTreeMap<Part, f64>,
+    pub cpu_us: BTreeMap<Component, f64>,
     pub total_cpu_us: Option<f64>,
     pub load_generator_cpu_us: Option<f64>,
     /// The share of the time that the load generator's busiest thread ran.
@@ -186,12 +188,12 @@ pub struct Difference {
     pub distinguishable: bool,
 }
 
-/// The rate at which one contender's latency bends.
+/// The outcome of `--find-knee` for one candidate.
 #[derive(Serialize)]
-pub struct Knee {
+pub struct Capacity {
     pub label: String,
     pub workload: String,
-    /// The highest rate that held. None if even the first did not.
+    /// The highest sustained rate. None if even the first failed.
     pub requests_per_second: Option<f64>,
     pub safe_requests_per_second: Option<f64>,
     pub limit: Limit,
@@ -199,24 +201,25 @@ pub struct Knee {
     pub steps: Vec<Step>,
 }
 
-/// What ended the climb.
+/// What ended the search.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Limit {
     Latency,
     Errors,
-    /// The server may take more than was found.
+    /// The load generator was saturated, so the server may sustain more.
     LoadGenerator,
-    /// As above: every connection was in use while latency was still flat.
+    /// Every connection was in use while latency was still flat, so the server may sustain more.
     Connections,
 }
 
 #[derive(Clone, Serialize)]
 pub struct Step {
     pub rate: f64,
-    pub held: bool,
+    #[serde(rename = "held")]
+    pub sustained: bool,
     #[serde(flatten)]
-    pub figures: Figures,
+    pub stats: Stats,
 }
 
 impl Report {
@@ -225,26 +228,31 @@ impl Report {
         let mut names: Vec<&str> = self
             .results
             .iter()
-            .map(|cell| cell.workload.as_str())
+            .map(|result| result.workload.as_str())
             .collect();
         names.dedup();
         names
     }
 
+    pub fn results_of(&self, workload: &str) -> Vec<&Measurement> {
+        let results = self.results.iter();
+        results.filter(|r| r.workload == workload).collect()
+    }
+
     /// A workload's results, then its control.
-    pub fn cells<'a>(&'a self, workload: &'a str) -> impl Iterator<Item = &'a Cell> {
+    pub fn measurements<'a>(&'a self, workload: &'a str) -> impl Iterator<Item = &'a Measurement> {
         self.results
             .iter()
             .chain(&self.controls)
-            .filter(move |cell| cell.workload == workload)
+            .filter(move |result| result.workload == workload)
     }
 
-    /// Whether some contender had no success at all, so that there is nothing to compare.
+    /// Whether some candidate had no success at all, so that there is nothing to compare.
     pub fn has_failed(&self) -> bool {
-        self.results.iter().any(|cell| cell.figures.requests == 0)
+        self.results.iter().any(|result| result.stats.requests == 0)
             || self
-                .knees
+                .capacities
                 .iter()
-                .any(|knee| knee.requests_per_second.is_none())
+                .any(|capacity| capacity.requests_per_second.is_none())
     }
 }

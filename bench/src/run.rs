@@ -1,4 +1,4 @@
-//! A whole benchmark: line the contenders up, give each its turns, and report.
+//! A whole benchmark: starts the candidates, runs their trials, and builds the report.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -6,30 +6,30 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::affinity;
-use crate::candidate::{Contender, LineUp};
-use crate::delay::Network;
-use crate::load::{Pace, Script};
+use crate::candidate::{Candidate, Candidates};
+use crate::delay::DelayRelay;
+use crate::load::{LoadModel, RequestSet};
 use crate::options::Options;
-use crate::procfs::{self, Background};
-use crate::report::{self, Cell, Measure, Report, Settings, StackSettings};
+use crate::procfs::{self, BackgroundCpu};
+use crate::report::{self, Measure, Measurement, Report, Settings, StackSettings};
 use crate::stack::{self, Catalogue, Stack};
-use crate::trial::Turn;
+use crate::trial::Trial;
 use crate::worker::Worker;
 use crate::workload::{Workload, name};
 use crate::{capacity, compare, conclusion, export, urls, warnings};
 
-/// Before each workload and each round, the load holds still to see what else the machine does.
+/// Before each workload and each round, the load pauses to sample the background CPU use.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const PAUSE: Duration = Duration::from_millis(20);
-const FEWEST_ROUNDS: usize = 2;
-const FIRST_KNEE_RATE: f64 = 100.0;
+const MIN_ROUNDS: usize = 2;
+const FIRST_SEARCH_RATE: f64 = 100.0;
 
-/// Contenders that are ready for load.
+/// Candidates that are ready for load.
 pub struct Bench {
     options: Options,
-    line_up: LineUp,
+    candidates: Candidates,
     workers: Vec<Worker>,
-    _network: Network,
+    _relay: DelayRelay,
     /// None with URLs.
     pub stack: Option<Stack>,
 }
@@ -38,38 +38,38 @@ impl Bench {
     /// Checks the URLs, or starts a stack that serves `catalogue` or else a generated one.
     pub async fn start(options: Options, catalogue: Option<Catalogue>) -> Result<Self> {
         options.validate().map_err(service::usage)?;
-        allow_descriptors()?;
-        let network = Network::start()?;
-        let placement = options.affinity()?;
-        let (stack, line_up) = if options.urls.url.is_empty() {
-            let (stack, line_up) =
-                stack::candidates::start(&options, &placement, catalogue, &network).await?;
-            (Some(stack), line_up)
+        raise_nofile_limit()?;
+        let relay = DelayRelay::start()?;
+        let affinity = options.affinity()?;
+        let (stack, candidates) = if options.urls.url.is_empty() {
+            let (stack, candidates) =
+                stack::candidates::start(&options, &affinity, catalogue, &relay).await?;
+            (Some(stack), candidates)
         } else {
-            (None, urls::line_up(&options, &network).await?)
+            (None, urls::candidates(&options, &relay).await?)
         };
         let workers = (0..options.load_threads())
-            .map(|_| affinity::on(&placement.load_generator, || Worker::start("load")))
+            .map(|_| affinity::with_cpus(&affinity.load_generator, || Worker::start("load")))
             .collect::<Result<_, _>>()?;
         Ok(Self {
             options,
-            line_up,
+            candidates,
             workers,
-            _network: network,
+            _relay: relay,
             stack,
         })
     }
 
     pub async fn measure(&mut self) -> Result<Report> {
         let workloads = self.options.workloads();
-        let mut report = self.blank_report();
+        let mut report = self.empty_report();
         let mut run = Run {
             progress: progress(
-                workloads.len() * self.options.load.rounds() * self.line_up.contenders.len(),
+                workloads.len() * self.options.load.rounds() * self.candidates.all.len(),
             )?,
-            background: Background::default(),
+            background: BackgroundCpu::default(),
             options: &self.options,
-            line_up: &self.line_up,
+            candidates: &self.candidates,
             workers: &self.workers,
             stack: self.stack.as_mut(),
         };
@@ -79,9 +79,9 @@ impl Bench {
                 .options
                 .time_limit()
                 .map(|limit| started + limit * number / workloads.len() as u32);
-            run.background.watch(FIRST_PAUSE).await;
-            if self.options.load.find_knee {
-                run.find_knees(workload, &mut report).await?;
+            run.background.sample(FIRST_PAUSE).await;
+            if self.options.load.find_capacity {
+                run.find_capacities(workload, &mut report).await?;
             } else {
                 run.rounds(workload, deadline, &mut report).await?;
             }
@@ -92,12 +92,9 @@ impl Bench {
         Ok(report)
     }
 
-    fn blank_report(&self) -> Report {
-        let Options {
-            load,
-            stack: levers,
-            ..
-        } = &self.options;
+    fn empty_report(&self) -> Report {
+        let load = &self.options.load;
+        let stack_options = &self.options.stack;
         let milliseconds = |time: Duration| time.as_nanos() as f64 / 1e6;
         let mut rtt_ms = load.round_trips().0.map(milliseconds);
         let hops = self
@@ -109,7 +106,7 @@ impl Bench {
             connections: load.connections(),
             streams: load.streams.unwrap_or(1),
             rate: load.rate,
-            turn_ms: milliseconds(load.turn()),
+            trial_ms: milliseconds(load.trial_duration()),
             rounds: load.rounds(),
             rtt_ms,
             timeout_ms: milliseconds(load.timeout()),
@@ -118,12 +115,12 @@ impl Bench {
             key_exchange: load.key_exchange.as_ref().map(name),
             stack: self.stack.as_ref().map(|stack| StackSettings {
                 store: stack.store.clone(),
-                key_type: name(&levers.key_type),
-                client_certs: levers.client_certs,
-                cache_size: levers.cache_size.clone(),
-                warm_connections: levers.warm_connections,
+                key_type: name(&stack_options.key_type),
+                client_certs: stack_options.client_certs,
+                cache_size: stack_options.cache_size.clone(),
+                warm_connections: stack_options.warm_connections,
                 threads: self.options.server_threads(),
-                cpus: stack.placement.clone(),
+                cpus: stack.affinity.clone(),
             }),
             sources: self
                 .options
@@ -140,9 +137,9 @@ impl Bench {
             results: Vec::new(),
             controls: Vec::new(),
             comparisons: Vec::new(),
-            knees: Vec::new(),
+            capacities: Vec::new(),
             machine_busy: None,
-            warnings: self.line_up.caveats.clone(),
+            warnings: self.candidates.warnings.clone(),
             conclusion: String::new(),
         }
     }
@@ -150,34 +147,30 @@ impl Bench {
 
 struct Run<'a> {
     options: &'a Options,
-    line_up: &'a LineUp,
+    candidates: &'a Candidates,
     workers: &'a [Worker],
     stack: Option<&'a mut Stack>,
-    background: Background,
+    background: BackgroundCpu,
     progress: ProgressBar,
 }
 
 impl Run<'_> {
-    /// In each round, every contender takes one turn, in a new order.
+    /// In each round, every candidate has one trial, in a new order.
     async fn rounds(
         &mut self,
         workload: Workload,
         deadline: Option<Instant>,
         report: &mut Report,
     ) -> Result<()> {
-        let LineUp {
-            contenders,
-            pairs,
-            control,
-            ..
-        } = self.line_up;
-        let mut records: Vec<(Turn, Vec<_>)> =
-            contenders.iter().map(|_| Default::default()).collect();
-        let mut order: Vec<usize> = (0..contenders.len()).collect();
+        let all = &self.candidates.all;
+        let mut trials: Vec<(Trial, Vec<_>)> = all.iter().map(|_| Default::default()).collect();
+        let mut order: Vec<usize> = (0..all.len()).collect();
         self.progress.set_message(workload.to_string());
-        let (started, planned) = (Instant::now(), self.options.load.rounds());
+        let started = Instant::now();
+        let planned = self.options.load.rounds();
+        let model = self.options.load.model();
         for done in 0..planned {
-            if done >= FEWEST_ROUNDS
+            if done >= MIN_ROUNDS
                 && deadline.is_some_and(|deadline| {
                     Instant::now() + started.elapsed() / done as u32 > deadline
                 })
@@ -185,40 +178,36 @@ impl Run<'_> {
                 report.warnings.push(format!(
                     "{workload}: there was time for only {done} of {planned} rounds."
                 ));
-                self.progress
-                    .inc(((planned - done) * contenders.len()) as u64);
+                self.progress.inc(((planned - done) * all.len()) as u64);
                 break;
             }
-            self.background.watch(PAUSE).await;
+            self.background.sample(PAUSE).await;
             fastrand::shuffle(&mut order);
-            for &place in &order {
-                if let Some(script) = contenders[place].script(workload) {
-                    let turn = self
-                        .turn(
-                            &contenders[place],
-                            script,
-                            workload,
-                            self.options.load.pace(),
-                        )
-                        .await?;
-                    let (total, rounds) = &mut records[place];
-                    rounds.push(turn.figures());
-                    total.add(turn);
+            for &index in &order {
+                let candidate = &all[index];
+                if let Some(requests) = candidate.requests(workload) {
+                    let trial = self.trial(candidate, requests, workload, model).await?;
+                    let (total, rounds) = &mut trials[index];
+                    rounds.push(trial.stats());
+                    total.add(trial);
                 }
                 self.progress.inc(1);
             }
         }
 
-        let cell = |((total, rounds), contender): ((Turn, Vec<_>), _)| {
-            (!rounds.is_empty()).then(|| total.into_cell(contender, workload, rounds))
+        let result = |((total, rounds), candidate): ((Trial, Vec<_>), _)| {
+            (!rounds.is_empty()).then(|| total.into_measurement(candidate, workload, rounds))
         };
-        let mut cells: Vec<Option<Cell>> = records.into_iter().zip(contenders).map(cell).collect();
-        let pair = |&(one, other): &(usize, usize)| cells[one].as_ref().zip(cells[other].as_ref());
+        let mut results: Vec<Option<Measurement>> =
+            trials.into_iter().zip(all).map(result).collect();
+        let pair =
+            |&(one, other): &(usize, usize)| results[one].as_ref().zip(results[other].as_ref());
         // In an open loop, the rate is a setting and not a result.
         let measures = Measure::ALL.into_iter().filter(|measure| {
             *measure != Measure::RequestsPerSecond || self.options.load.rate.is_none()
         });
-        let pairs: Vec<_> = pairs.iter().filter_map(pair).collect();
+        let control = self.candidates.control;
+        let pairs: Vec<_> = self.candidates.pairs.iter().filter_map(pair).collect();
         report.comparisons.extend(compare::compare(
             &pairs,
             control.as_ref().and_then(pair),
@@ -226,31 +215,27 @@ impl Run<'_> {
         ));
         report
             .controls
-            .extend(control.and_then(|(copy, _)| cells[copy].take()));
-        report.results.extend(cells.into_iter().flatten());
+            .extend(control.and_then(|(copy, _)| results[copy].take()));
+        report.results.extend(results.into_iter().flatten());
         Ok(())
     }
 
-    async fn find_knees(&mut self, workload: Workload, report: &mut Report) -> Result<()> {
+    async fn find_capacities(&mut self, workload: Workload, report: &mut Report) -> Result<()> {
         let load = &self.options.load;
-        for contender in &self.line_up.contenders {
-            if let Some(script) = contender.script(workload) {
-                let mut search = capacity::Search::from(load.rate.unwrap_or(FIRST_KNEE_RATE));
+        for candidate in &self.candidates.all {
+            if let Some(requests) = candidate.requests(workload) {
+                let mut search = capacity::Search::from(load.rate.unwrap_or(FIRST_SEARCH_RATE));
                 while let Some(rate) = search.next_rate() {
-                    self.progress.set_message(format!(
-                        "{}: {} a second",
-                        contender.label,
-                        export::number(rate)
-                    ));
-                    let turn = self
-                        .turn(contender, script, workload, Pace::Open(load.turn(), rate))
-                        .await?;
-                    search.record(rate, turn.figures());
+                    let message = format!("{}: {} a second", candidate.label, export::number(rate));
+                    self.progress.set_message(message);
+                    let model = LoadModel::Open(load.trial_duration(), rate);
+                    let trial = self.trial(candidate, requests, workload, model).await?;
+                    search.record(rate, trial.stats());
                 }
-                report.knees.push(search.finish(
-                    contender.label.clone(),
+                report.capacities.push(search.finish(
+                    candidate.label.clone(),
                     workload.to_string(),
-                    load.shape(workload).lanes(),
+                    load.config(workload).concurrency(),
                 ));
             }
             self.progress.inc(1);
@@ -258,45 +243,34 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn turn(
+    async fn trial(
         &mut self,
-        contender: &Contender,
-        script: &Script,
+        candidate: &Candidate,
+        requests: &RequestSet,
         workload: Workload,
-        pace: Pace,
-    ) -> Result<Turn> {
-        let turn = Turn::take(
-            self.workers,
-            contender,
-            script,
-            self.options.load.shape(workload),
-            pace,
-        )
-        .await;
-        // A server that has died explains a failed turn better than the turn itself can.
+        model: LoadModel,
+    ) -> Result<Trial> {
+        let config = self.options.load.config(workload);
+        let trial = Trial::run(self.workers, candidate, requests, config, model).await;
+        // A server that has died explains a failed trial better than the trial's own error.
         self.stack.as_mut().map_or(Ok(()), |stack| stack.check())?;
-        turn
+        trial
     }
 }
 
 /// Drawn on standard error, and only if that is a terminal.
-fn progress(turns: usize) -> Result<ProgressBar> {
+fn progress(trials: usize) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template("{bar:30} {percent:>3}%, {eta} left  {wide_msg}")?;
-    Ok(ProgressBar::new(turns as u64)
+    Ok(ProgressBar::new(trials as u64)
         .with_style(style)
         .with_finish(ProgressFinish::AndClear))
 }
 
 /// The usual soft limit is too low for thousands of connections. Children inherit the new one.
-fn allow_descriptors() -> Result<()> {
+fn raise_nofile_limit() -> Result<()> {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum.or(current),
-            maximum,
-        },
-    )
-    .context("cannot raise the limit on open files")
+    let current = maximum.or(current);
+    setrlimit(Resource::Nofile, Rlimit { current, maximum })
+        .context("cannot raise the limit on open files")
 }

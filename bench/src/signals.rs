@@ -1,4 +1,4 @@
-//! Ending in good order on Ctrl-C.
+//! Catches the signals that end a run, so that it can clean up.
 
 use std::io;
 
@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// From `listen` on, SIGINT, SIGTERM and SIGHUP no longer kill the process.
-pub struct Interruptions([Signal; 3]);
+pub struct ShutdownSignals([Signal; 3]);
 
-impl Interruptions {
+impl ShutdownSignals {
     pub fn listen() -> io::Result<Self> {
         Ok(Self([
             signal(SignalKind::interrupt())?,
@@ -27,7 +27,10 @@ impl Interruptions {
     }
 
     /// Drops `work`, and so whatever it has started, if a signal comes first.
-    pub async fn guard<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn cancel_on_signal<T>(
+        &mut self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         tokio::select! {
             biased;
             () = self.wait() => bail!("interrupted"),

@@ -1,4 +1,4 @@
-//! One contender's turn under load, with everything that is metered around it.
+//! One timed run of load against one candidate, with its CPU time, memory and handshakes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,124 +6,131 @@ use std::time::Duration;
 use anyhow::Result;
 use service::hops::Count;
 
-use crate::admin::Clocks;
-use crate::candidate::Contender;
-use crate::load::{Load, Pace, Script, Sessions, Shape, Tally, add_sessions};
-use crate::procfs::Family;
-use crate::report::{Cell, Figures, Hop, Part, Transport};
+use crate::admin::Timings;
+use crate::candidate::Candidate;
+use crate::load::{
+    HandshakeCounts, Load, LoadConfig, LoadModel, RequestSet, Totals, add_handshakes,
+};
+use crate::procfs::ProcessTree;
+use crate::report::{Component, Hop, Measurement, Stats, Transport};
 use crate::worker::Worker;
 use crate::workload::{Handshake, Mode, Workload};
 
-/// Lets the servers finish the last requests and go to sleep, which brings their CPU accounts up to date.
+/// Lets the servers finish and sleep: the kernel updates `schedstat` when a thread leaves its CPU.
 const SETTLE: Duration = Duration::from_millis(2);
 
-/// One turn, or the sum of several.
+/// One trial, or the sum of several.
 #[derive(Default)]
-pub struct Turn {
-    tally: Tally,
-    cpu: BTreeMap<Part, Duration>,
-    own_cpu: Option<Duration>,
-    busiest_own_thread: Duration,
-    memory: BTreeMap<Part, u64>,
-    clocks: Clocks,
-    /// What the backend accepted and what it opened. Its view holds for any proxy in front of it.
-    backend_inbound: Sessions,
-    backend_outbound: Sessions,
+pub struct Trial {
+    totals: Totals,
+    cpu: BTreeMap<Component, Duration>,
+    generator_cpu: Option<Duration>,
+    busiest_generator_thread: Duration,
+    memory: BTreeMap<Component, u64>,
+    timings: Timings,
+    /// Handshakes as the backend reports them, which works with any proxy in front of it.
+    backend_inbound: HandshakeCounts,
+    backend_outbound: HandshakeCounts,
 }
 
-impl Turn {
-    /// Connections are opened anew for each turn, so that a lucky one does not favour a contender.
-    pub async fn take(
+impl Trial {
+    /// Connections are opened anew for each trial, so that one fast connection cannot bias every round.
+    pub async fn run(
         workers: &[Worker],
-        contender: &Contender,
-        script: &Script,
-        shape: Shape,
-        pace: Pace,
+        candidate: &Candidate,
+        requests: &RequestSet,
+        config: LoadConfig,
+        model: LoadModel,
     ) -> Result<Self> {
-        let mut handshakes_before = contender.backend_sessions().await?;
-        let (mut load, opening) = Load::open(workers, &contender.endpoint, script, shape).await?;
-        let warm_up = load.run(pace.warm_up()).await?;
-        if shape.handshake != Handshake::Kept {
-            handshakes_before = contender.backend_sessions().await?;
+        let mut handshakes_before = candidate.backend_handshakes().await?;
+        let (mut load, opening) =
+            Load::open(workers, &candidate.endpoint, requests, config).await?;
+        let warm_up = load.run(model.warm_up()).await?;
+        if config.handshake != Handshake::KeepAlive {
+            handshakes_before = candidate.backend_handshakes().await?;
         }
-        let clocks_before = contender.backend_clocks().await?;
+        let timings_before = candidate.backend_timings().await?;
 
         tokio::time::sleep(SETTLE).await;
-        let cpu_before: Vec<_> = contender.parts.values().map(Family::cpu).collect();
-        let own_before = Family::this_process().cpu();
-        let mut tally = load.run(pace).await?;
+        let cpu_before: Vec<_> = candidate
+            .components
+            .values()
+            .map(ProcessTree::cpu)
+            .collect();
+        let generator_before = ProcessTree::this_process().cpu();
+        let mut totals = load.run(model).await?;
         tokio::time::sleep(SETTLE).await;
-        let own = Family::this_process().cpu().since(&own_before);
-        let cpu = contender.parts.iter().zip(&cpu_before);
+        let generator = ProcessTree::this_process().cpu().since(&generator_before);
+        let cpu = candidate.components.iter().zip(&cpu_before);
         let cpu = cpu
-            .filter_map(|((part, family), before)| {
-                Some((*part, family.cpu().since(before).total()?))
+            .filter_map(|((component, tree), before)| {
+                Some((*component, tree.cpu().since(before).total()?))
             })
             .collect();
 
-        let memory = contender.memory();
-        let clocks = contender.backend_clocks().await?.since(clocks_before);
-        let (mut backend_inbound, backend_outbound) = contender.backend_sessions().await?;
+        let memory = candidate.memory();
+        let timings = candidate.backend_timings().await?.since(timings_before);
+        let (mut backend_inbound, backend_outbound) = candidate.backend_handshakes().await?;
         for (session, count) in &mut backend_inbound {
             *count = count.saturating_sub(handshakes_before.0.get(session).copied().unwrap_or(0));
         }
         load.close().await?;
-        if shape.handshake == Handshake::Kept {
-            add_sessions(&mut tally.sessions, &opening);
-            add_sessions(&mut tally.sessions, &warm_up.sessions);
+        if config.handshake == Handshake::KeepAlive {
+            add_handshakes(&mut totals.sessions, &opening);
+            add_handshakes(&mut totals.sessions, &warm_up.sessions);
         }
         Ok(Self {
-            tally,
+            totals,
             cpu,
-            own_cpu: own.total(),
-            busiest_own_thread: own.busiest_thread(),
+            generator_cpu: generator.total(),
+            busiest_generator_thread: generator.busiest_thread(),
             memory,
-            clocks,
+            timings,
             backend_inbound,
             backend_outbound,
         })
     }
 
     pub fn add(&mut self, other: Self) {
-        self.tally.add(&other.tally);
-        for (part, cpu) in other.cpu {
-            *self.cpu.entry(part).or_default() += cpu;
+        self.totals.add(&other.totals);
+        for (component, cpu) in other.cpu {
+            *self.cpu.entry(component).or_default() += cpu;
         }
-        for (part, bytes) in other.memory {
-            let most = self.memory.entry(part).or_default();
-            *most = bytes.max(*most);
+        for (component, bytes) in other.memory {
+            let peak = self.memory.entry(component).or_default();
+            *peak = bytes.max(*peak);
         }
-        self.own_cpu = other
-            .own_cpu
-            .map(|cpu| cpu + self.own_cpu.unwrap_or_default());
-        self.busiest_own_thread += other.busiest_own_thread;
-        self.clocks.add(other.clocks);
-        add_sessions(&mut self.backend_inbound, &other.backend_inbound);
-        // These connections outlive turns, so the counts are running totals already.
+        self.generator_cpu = other
+            .generator_cpu
+            .map(|cpu| cpu + self.generator_cpu.unwrap_or_default());
+        self.busiest_generator_thread += other.busiest_generator_thread;
+        self.timings.add(other.timings);
+        add_handshakes(&mut self.backend_inbound, &other.backend_inbound);
+        // These connections outlive trials, so the counts are running totals already.
         self.backend_outbound = other.backend_outbound;
     }
 
-    pub fn figures(&self) -> Figures {
-        let Tally {
+    pub fn stats(&self) -> Stats {
+        let Totals {
             first_byte,
             last_byte,
             body_bytes,
             span,
             ..
-        } = &self.tally;
-        let requests = self.tally.successes();
-        let each = |total: f64| (requests > 0).then(|| total / requests as f64);
-        let microseconds = |cpu: Duration| each(cpu.as_secs_f64() * 1e6);
+        } = &self.totals;
+        let requests = self.totals.successes();
+        let per_request = |total: f64| (requests > 0).then(|| total / requests as f64);
+        let microseconds = |cpu: Duration| per_request(cpu.as_secs_f64() * 1e6);
         let cpu_us: BTreeMap<_, _> = self
             .cpu
             .iter()
-            .filter_map(|(part, cpu)| Some((*part, microseconds(*cpu)?)))
+            .filter_map(|(component, cpu)| Some((*component, microseconds(*cpu)?)))
             .collect();
-        Figures {
+        Stats {
             requests,
-            requests_per_second: self.tally.per_second(),
-            errors: self.tally.errors(),
-            answer_bytes: each(*body_bytes as f64),
+            requests_per_second: self.totals.per_second(),
+            errors: self.totals.errors(),
+            answer_bytes: per_request(*body_bytes as f64),
             p50_ms: last_byte.milliseconds(50.0),
             p95_ms: last_byte.milliseconds(95.0),
             p99_ms: last_byte.milliseconds(99.0),
@@ -131,52 +138,58 @@ impl Turn {
             first_byte_p50_ms: first_byte.milliseconds(50.0),
             first_byte_p99_ms: first_byte.milliseconds(99.0),
             first_byte_p999_ms: first_byte.milliseconds(99.9),
-            backend_computed_ms: self.clocks.computed.mean_ms(),
-            backend_delivered_ms: self.clocks.delivered.mean_ms(),
-            total_cpu_us: cpu_us.values().copied().reduce(|sum, part| sum + part),
+            backend_computed_ms: self.timings.computed.mean_ms(),
+            backend_delivered_ms: self.timings.delivered.mean_ms(),
+            total_cpu_us: cpu_us
+                .values()
+                .copied()
+                .reduce(|sum, component| sum + component),
             cpu_us,
-            load_generator_cpu_us: self.own_cpu.and_then(microseconds),
-            load_generator_busy: self.busiest_own_thread.div_duration_f64(*span).min(1.0),
+            load_generator_cpu_us: self.generator_cpu.and_then(microseconds),
+            load_generator_busy: self
+                .busiest_generator_thread
+                .div_duration_f64(*span)
+                .min(1.0),
         }
     }
 
-    pub fn into_cell(
+    pub fn into_measurement(
         self,
-        contender: &Contender,
+        candidate: &Candidate,
         workload: Workload,
-        rounds: Vec<Figures>,
-    ) -> Cell {
-        let none = Sessions::new();
-        let first = if contender.endpoint.tls.is_some() {
+        rounds: Vec<Stats>,
+    ) -> Measurement {
+        let none = HandshakeCounts::new();
+        let first = if candidate.endpoint.tls.is_some() {
             Transport::Tls
         } else {
             Transport::Plaintext
         };
-        let mut hops = vec![hop(1, first, &self.tally.sessions)];
-        hops.extend(match contender.mode {
+        let mut hops = vec![hop(1, first, &self.totals.sessions)];
+        hops.extend(match candidate.mode {
             None | Some(Mode::Direct) => None,
             Some(Mode::Passthrough) => Some(hop(2, Transport::Passthrough, &none)),
             Some(Mode::Offload) => Some(hop(2, Transport::Plaintext, &none)),
             Some(Mode::Reencrypt) => Some(hop(2, Transport::Tls, &self.backend_inbound)),
         });
-        if contender.parts.contains_key(&Part::Redis) {
+        if candidate.components.contains_key(&Component::Redis) {
             hops.push(hop(3, Transport::Tls, &self.backend_outbound));
         }
-        Cell {
-            label: contender.label.clone(),
+        Measurement {
+            label: candidate.label.clone(),
             workload: workload.to_string(),
-            mode: contender.mode,
-            figures: self.figures(),
-            error_causes: self.tally.failures,
+            mode: candidate.mode,
+            stats: self.stats(),
+            error_causes: self.totals.failures,
             memory_bytes: self.memory,
-            memory_at_rest_bytes: contender.memory_at_rest.clone(),
+            memory_at_rest_bytes: candidate.memory_at_rest.clone(),
             hops,
             rounds,
         }
     }
 }
 
-fn hop(hop: u8, transport: Transport, sessions: &Sessions) -> Hop {
+fn hop(hop: u8, transport: Transport, sessions: &HandshakeCounts) -> Hop {
     let seen = sessions.iter().filter(|(_, count)| **count > 0);
     let sessions: Vec<_> = seen
         .map(|(negotiated, &count)| Count {

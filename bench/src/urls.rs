@@ -1,4 +1,4 @@
-//! Contenders that someone else runs.
+//! Candidates given with `--url`: servers that are already running.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -10,8 +10,8 @@ use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use url::{Position, Url};
 
-use crate::candidate::{Contender, LineUp};
-use crate::delay::Network;
+use crate::candidate::{Candidate, Candidates};
+use crate::delay::DelayRelay;
 use crate::load::{Body, Endpoint, Failure, Request};
 use crate::options::{Labelled, Options};
 use crate::workload::Http;
@@ -19,7 +19,7 @@ use crate::workload::Http;
 /// Answers fetched from each URL before the load, to learn what a right one looks like.
 const SAMPLES: usize = 5;
 
-pub async fn line_up(options: &Options, network: &Network) -> Result<LineUp> {
+pub async fn candidates(options: &Options, relay: &DelayRelay) -> Result<Candidates> {
     let parse = |named: &Labelled| {
         Target::parse(&named.value, options).with_context(|| format!("--url {:?}", named.label))
     };
@@ -30,54 +30,55 @@ pub async fn line_up(options: &Options, network: &Network) -> Result<LineUp> {
         .map(parse)
         .collect::<Result<_>>()
         .map_err(service::usage)?;
-    let mut speaks: Vec<Http> = options
+    let mut http_versions: Vec<Http> = options
         .workloads()
         .iter()
         .map(|workload| workload.http)
         .collect();
-    speaks.dedup();
+    http_versions.dedup();
 
-    let mut line_up = LineUp::default();
+    let mut candidates = Candidates::default();
     for (Labelled { label, value }, target) in options.urls.url.iter().zip(targets) {
-        let reached = target.reach(&speaks, options).await;
+        let probed = target.probe(&http_versions, options).await;
         let (mut endpoint, answers) =
-            reached.map_err(|error| anyhow!("{label} ({value}) {error:#}"))?;
-        endpoint.address = network.link(endpoint.address, options.load.round_trips().hop(1))?;
+            probed.map_err(|error| anyhow!("{label} ({value}) {error:#}"))?;
+        endpoint.address = relay.link(endpoint.address, options.load.round_trips().hop(1))?;
 
         let mut request = Request::new(target.uri.clone(), options.urls.expect.clone());
-        let alike = |body: &Body| {
+        let matches = |body: &Body| {
             answers
                 .iter()
                 .filter(|other| other.fingerprint == body.fingerprint)
                 .count()
         };
-        if let Some(usual) = answers.iter().find(|body| alike(body) * 2 > answers.len()) {
+        if let Some(usual) = answers
+            .iter()
+            .find(|body| matches(body) * 2 > answers.len())
+        {
             // The first answer to be checked is the one that all later ones must match.
             let _ = request.check(usual);
         } else if !answers.is_empty() && options.urls.expect.is_none() {
             request = Request::new(target.uri, Some(String::new()));
-            line_up.caveats.push(format!(
+            candidates.warnings.push(format!(
                 "The answers of {label} vary, so its bodies were only checked to be complete. Name text that they hold with --expect."
             ));
         }
-        line_up.contenders.push(Contender {
+        candidates.all.push(Candidate {
             label: label.clone(),
             mode: None,
             endpoint,
-            scripts: vec![(None, Arc::new([request]))],
-            speaks: speaks.clone(),
-            parts: BTreeMap::new(),
+            request_sets: vec![(None, Arc::new([request]))],
+            http_versions: http_versions.clone(),
+            components: BTreeMap::new(),
             memory_at_rest: BTreeMap::new(),
             backend_admin: None,
         });
     }
-    line_up.pairs = (1..line_up.contenders.len())
-        .map(|later| (later, 0))
-        .collect();
-    if !line_up.pairs.is_empty() && !options.load.find_knee {
-        line_up.add_control(line_up.contenders[0].clone(), 0);
+    candidates.pairs = (1..candidates.all.len()).map(|later| (later, 0)).collect();
+    if !candidates.pairs.is_empty() && !options.load.find_capacity {
+        candidates.add_control(candidates.all[0].clone(), 0);
     }
-    Ok(line_up)
+    Ok(candidates)
 }
 
 struct Target {
@@ -120,8 +121,12 @@ impl Target {
         })
     }
 
-    /// The first of the host's addresses that takes a connection, and its successful answers.
-    async fn reach(&self, speaks: &[Http], options: &Options) -> Result<(Endpoint, Vec<Body>)> {
+    /// The first of the host's addresses that accepts a connection, and its successful answers.
+    async fn probe(
+        &self,
+        http_versions: &[Http],
+        options: &Options,
+    ) -> Result<(Endpoint, Vec<Body>)> {
         let addresses: Vec<SocketAddr> = self
             .url
             .socket_addrs(|| None)
@@ -132,7 +137,7 @@ impl Target {
                 address,
                 tls: self.tls.clone(),
             };
-            match self.sample(&endpoint, speaks, options).await {
+            match self.sample(&endpoint, http_versions, options).await {
                 Ok(answers) => return Ok((endpoint, answers)),
                 Err(failure @ (Failure::Connect(_) | Failure::Timeout)) => {
                     outcome = Err(failure.into())
@@ -143,23 +148,26 @@ impl Target {
         outcome
     }
 
-    /// A server that answers at all can be measured, even if only its errors.
+    /// Returns the bodies of the 2xx answers. It fails only if no request gets any answer.
     async fn sample(
         &self,
         endpoint: &Endpoint,
-        speaks: &[Http],
+        http_versions: &[Http],
         options: &Options,
     ) -> Result<Vec<Body>, Failure> {
         let request = Request::new(self.uri.clone(), None);
         let mut answers = Vec::new();
-        for &http in speaks {
+        for &http in http_versions {
             let mut answered = false;
             for attempt in 1..=SAMPLES {
                 match endpoint.fetch(http, &request, options.load.timeout()).await {
-                    Ok(fetched) => {
+                    Ok(response) => {
                         answered = true;
-                        answers
-                            .extend((200..300).contains(&fetched.status).then_some(fetched.body));
+                        answers.extend(
+                            (200..300)
+                                .contains(&response.status)
+                                .then_some(response.body),
+                        );
                     }
                     Err(_) if answered => {}
                     Err(Failure::Closed) if attempt < SAMPLES => {}

@@ -1,12 +1,12 @@
-//! Reasons to distrust a run.
+//! Warns of conditions that make a run's figures unreliable.
 
 use std::collections::BTreeSet;
 
 use crate::export::{number, parameters};
-use crate::report::{Cell, Limit, Report};
+use crate::report::{Comparison, Limit, Measurement, Report};
 use crate::workload::{Handshake, Workload};
 
-/// The share of its time beyond which a load thread no longer keeps the server fed.
+/// A load thread that runs for more than this share of the time is the bottleneck.
 pub const SATURATED: f64 = 0.9;
 const BUSY_MACHINE: f64 = 0.2;
 
@@ -23,38 +23,29 @@ pub fn about(report: &Report, workloads: &[Workload]) -> Vec<String> {
     }
     for workload in workloads {
         let name = workload.to_string();
-        let cells: Vec<&Cell> = report
-            .results
-            .iter()
-            .filter(|cell| cell.workload == name)
-            .collect();
+        let results = report.results_of(&name);
         let mut found = [
-            errors(&cells),
-            generator(&cells, report.settings.rate),
-            negotiation(&cells, workload.handshake),
+            errors(&results),
+            generator(&results, report.settings.rate),
+            negotiation(&results, workload.handshake),
         ]
         .concat();
-        let mut controls = report
-            .comparisons
-            .iter()
-            .filter(|comparison| comparison.control && comparison.workload == name);
-        if controls.any(|control| {
-            control
-                .differences
-                .values()
-                .any(|difference| difference.distinguishable)
-        }) {
-            found.push("the identical pair differed. Its gap has widened every interval.".into());
+        let is_control = |c: &&Comparison| c.control && c.workload == name;
+        let control = report.comparisons.iter().find(is_control);
+        if control.is_some_and(|c| c.differences.values().any(|d| d.distinguishable)) {
+            found.push(
+                "the control differed from its original, which has widened every interval.".into(),
+            );
         }
-        for knee in report.knees.iter().filter(|knee| knee.workload == name) {
-            let flag = match knee.limit {
+        for capacity in report.capacities.iter().filter(|c| c.workload == name) {
+            let flag = match capacity.limit {
                 Limit::LoadGenerator => "--load-threads",
                 Limit::Connections => "--connections",
                 Limit::Latency | Limit::Errors => continue,
             };
             found.push(format!(
                 "the load generator was the bottleneck for {}, which may take more. Raise {flag}.",
-                knee.label
+                capacity.label
             ));
         }
         warnings.extend(found.into_iter().map(|text| format!("{name}: {text}")));
@@ -71,76 +62,78 @@ fn machine(busy: f64) -> Option<String> {
     })
 }
 
-fn errors(cells: &[&Cell]) -> Vec<String> {
-    let each = cells.iter().flat_map(|cell| {
-        let all = number((cell.figures.requests + cell.figures.errors) as f64);
-        cell.error_causes.iter().map(move |(cause, count)| {
+fn errors(results: &[&Measurement]) -> Vec<String> {
+    let each = results.iter().flat_map(|result| {
+        let all = number((result.stats.requests + result.stats.errors) as f64);
+        result.error_causes.iter().map(move |(cause, count)| {
             format!(
                 "for {} of {all} requests, {} {cause}.",
                 number(*count as f64),
-                cell.label
+                result.label
             )
         })
     });
     each.collect()
 }
 
-fn generator(cells: &[&Cell], rate: Option<f64>) -> Vec<String> {
-    let saturated = labels(cells, |cell| cell.figures.load_generator_busy > SATURATED).map(|labels| {
+fn generator(results: &[&Measurement], rate: Option<f64>) -> Vec<String> {
+    let saturated = labels(results, |result| result.stats.load_generator_busy > SATURATED).map(|labels| {
         format!("the load generator was the bottleneck for {labels}, so the rate is its own limit. Raise --load-threads, if CPUs are free.")
     });
-    let behind = labels(cells, |cell| cell.figures.errors == 0 && rate.is_some_and(|rate| cell.figures.requests_per_second < 0.9 * rate))
+    let behind = labels(results, |result| result.stats.errors == 0 && rate.is_some_and(|rate| result.stats.requests_per_second < 0.9 * rate))
         .map(|labels| format!("{labels} fell behind --rate, so latency includes a queue. Lower it, or raise --connections."));
     saturated.into_iter().chain(behind).collect()
 }
 
-/// Hop 3 is left out, because it is the same for every contender.
-fn negotiation(cells: &[&Cell], handshake: Handshake) -> Vec<String> {
+/// Hop 3 is left out, because it is the same for every candidate.
+fn negotiation(results: &[&Measurement], handshake: Handshake) -> Vec<String> {
     let hops = || {
-        cells.iter().flat_map(|cell| {
-            cell.hops
+        results.iter().flat_map(|result| {
+            result
+                .hops
                 .iter()
                 .filter(|hop| hop.hop < 3)
-                .map(move |hop| (cell, hop))
+                .map(move |hop| (result, hop))
         })
     };
     let kinds: BTreeSet<String> = hops().flat_map(|(_, hop)| parameters(hop)).collect();
-    let unlike = (kinds.len() > 1).then(|| {
-        let users = |kind: &String| {
+    let mismatch = (kinds.len() > 1).then(|| {
+        let describe = |kind: &String| {
             let using = hops().filter(|(_, hop)| parameters(hop).contains(kind));
             let using: Vec<_> = using
-                .map(|(cell, hop)| format!("{} hop {}", cell.label, hop.hop))
+                .map(|(result, hop)| format!("{} hop {}", result.label, hop.hop))
                 .collect();
             format!("{kind} ({})", using.join(", "))
         };
-        let kinds: Vec<_> = kinds.iter().map(users).collect();
+        let kinds: Vec<_> = kinds.iter().map(describe).collect();
         format!(
-            "the contenders negotiated differently, which is part of their difference: {}.",
+            "the candidates negotiated differently, which is part of their difference: {}.",
             kinds.join("; ")
         )
     });
-    let seldom_resumed = |cell: &Cell| {
-        cell.hops
+    let seldom_resumed = |result: &Measurement| {
+        result
+            .hops
             .first()
             .and_then(|hop| hop.resumed_share)
             .is_some_and(|share| share < 0.95)
     };
-    let unresumed = labels(cells, |cell| {
-        handshake == Handshake::Resumed && seldom_resumed(cell)
+    let unresumed = labels(results, |result| {
+        handshake == Handshake::Resumed && seldom_resumed(result)
     })
     .map(|labels| {
         format!(
             "{labels} resumed under 95% of the sessions, so full handshakes are in the figures."
         )
     });
-    unlike.into_iter().chain(unresumed).collect()
+    mismatch.into_iter().chain(unresumed).collect()
 }
 
-fn labels(cells: &[&Cell], chosen: impl Fn(&Cell) -> bool) -> Option<String> {
-    let labels: Vec<&str> = cells
+fn labels(results: &[&Measurement], chosen: impl Fn(&Measurement) -> bool) -> Option<String> {
+    let labels: Vec<&str> = results
         .iter()
-        .filter(|cell| chosen(cell))
-        .map(|cell| cell.label.as_str())
+        .filter(|result| chosen(result))
+        .map(|result| result.label.as_str())
         .collect();
     (!labels.is_empty()).then(|| labels.join(", "))
 }
@@ -148,29 +141,29 @@ fn labels(cells: &[&Cell], chosen: impl Fn(&Cell) -> bool) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::Figures;
+    use crate::report::Stats;
 
-    fn cell(label: &str, requests_per_second: f64, load_generator_busy: f64) -> Cell {
-        Cell {
+    fn result(label: &str, requests_per_second: f64, load_generator_busy: f64) -> Measurement {
+        Measurement {
             label: label.into(),
-            figures: Figures {
+            stats: Stats {
                 requests_per_second,
                 load_generator_busy,
-                ..Figures::default()
+                ..Stats::default()
             },
-            ..Cell::default()
+            ..Measurement::default()
         }
     }
 
     #[test]
-    fn a_saturated_generator_and_a_missed_rate_are_named_with_their_contender() {
-        let cells = [&cell("quick", 1000.0, 0.97), &cell("slow", 700.0, 0.3)];
-        let [saturated, behind] = &generator(&cells, Some(1000.0))[..] else {
+    fn a_saturated_generator_and_a_missed_rate_are_named_with_their_candidate() {
+        let results = [&result("quick", 1000.0, 0.97), &result("slow", 700.0, 0.3)];
+        let [saturated, behind] = &generator(&results, Some(1000.0))[..] else {
             panic!("two warnings were expected");
         };
         assert!(saturated.contains("bottleneck for quick,"), "{saturated}");
         assert!(behind.starts_with("slow fell behind"), "{behind}");
-        assert!(generator(&cells[1..], None).is_empty());
+        assert!(generator(&results[1..], None).is_empty());
     }
 
     #[test]

@@ -21,7 +21,8 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Handshake {
     /// Connections are kept alive
-    Kept,
+    #[value(name = "kept")]
+    KeepAlive,
     /// Each request opens a connection, and resumes a session
     Resumed,
     /// Each request opens a connection, with a full handshake
@@ -46,7 +47,7 @@ impl Http {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
-pub enum Answer {
+pub enum AnswerSize {
     /// One SKU: 8 records
     Small,
     /// 50 SKUs: 400 records
@@ -55,7 +56,7 @@ pub enum Answer {
     Large,
 }
 
-impl Answer {
+impl AnswerSize {
     pub fn skus(self) -> usize {
         match self {
             Self::Small => 1,
@@ -68,7 +69,7 @@ impl Answer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Workload {
     /// None for a URL, which decides its own answer.
-    pub answer: Option<Answer>,
+    pub answer: Option<AnswerSize>,
     pub http: Http,
     pub handshake: Handshake,
 }
@@ -79,7 +80,7 @@ impl fmt::Display for Workload {
             write!(f, "{}, ", name(&answer))?;
         }
         let connection = match self.handshake {
-            Handshake::Kept => "kept alive",
+            Handshake::KeepAlive => "kept alive",
             Handshake::Resumed => "resumed handshake",
             Handshake::Full => "full handshake",
         };

@@ -7,23 +7,23 @@ use anyhow::{Result, ensure};
 use service::units::duration;
 
 use crate::decision::Rules;
+use crate::prometheus::{PrometheusArgs, QUERY_TIMEOUT};
 use crate::schedule::Window;
-use crate::signal::{QUERY_TIMEOUT, SignalArgs};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    pub(crate) signal: SignalArgs,
+    pub(crate) prometheus: PrometheusArgs,
 
     /// The load that one copy should carry, in the query's unit
     #[arg(long, value_name = "N")]
     setpoint: f64,
 
-    /// The fewest copies
+    /// The minimum number of copies
     #[arg(long, value_name = "N", default_value = "2")]
     min: u32,
 
-    /// The most copies
+    /// The maximum number of copies
     #[arg(long, value_name = "N")]
     max: u32,
 
@@ -89,15 +89,13 @@ impl Args {
             !self.command_timeout.is_zero(),
             "--command-timeout must be above 0"
         );
+        let max_round = self.interval.saturating_add(QUERY_TIMEOUT);
         Ok(Rules {
             setpoint,
             min,
             max,
             down_after: self.down_after,
-            longest_gap: self
-                .interval
-                .saturating_add(QUERY_TIMEOUT)
-                .saturating_mul(2),
+            max_gap: max_round.saturating_mul(2),
         })
     }
 }

@@ -21,7 +21,7 @@ impl Command {
         };
         ensure!(
             arguments.iter().any(|word| word.contains(PLACEHOLDER)),
-            "no argument of {program:?} holds {PLACEHOLDER}, so it would never learn the number of \
+            "no argument of {program:?} contains {PLACEHOLDER}, so it would never learn the number of \
              copies; the command runs through no shell, so write each argument as its own word, \
              as in `-- set-copies {PLACEHOLDER}`"
         );
@@ -33,7 +33,7 @@ impl Command {
     }
 
     /// Fails now rather than at the first rise in load.
-    pub fn find(&self) -> Result<()> {
+    pub fn check_exists(&self) -> Result<()> {
         let program = &self.program;
         which::which(program)
             .with_context(|| format!("{program:?} is not an executable file, nor one on PATH"))?;

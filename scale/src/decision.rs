@@ -11,12 +11,12 @@ pub struct Rules {
     pub max: u32,
     pub down_after: Duration,
     /// Two readings further apart than this say nothing about the time between them.
-    pub longest_gap: Duration,
+    pub max_gap: Duration,
 }
 
 /// ceil(load / setpoint), within `min` and `max`.
 pub fn copies_for(load: f64, setpoint: f64, min: u32, max: u32) -> u32 {
-    // In binary floating point 2.1 / 0.7 is a hair above 3, which must not cost a fourth copy.
+    // In binary floating point 2.1 / 0.7 is slightly above 3, which must not cost a fourth copy.
     let copies = (load / setpoint - 1e-9).ceil();
     (copies as u32).max(min).min(max)
 }
@@ -57,13 +57,13 @@ pub struct Decision {
     pub copies: u32,
 }
 
-/// How far `Scaler::copies` is known to be what really runs.
+/// Whether `Scaler::copies` is known to be running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Standing {
+enum Status {
     /// There is no record: any number of copies may be running.
     Unknown,
     /// An earlier run set it, and the host may have changed since.
-    Remembered,
+    Restored,
     /// Decided, and the command has not succeeded yet.
     Pending,
     Applied,
@@ -73,9 +73,9 @@ enum Standing {
 pub struct Scaler {
     rules: Rules,
     copies: u32,
-    standing: Standing,
-    /// For each count, since when no reading has wanted more.
-    calm: BTreeMap<u32, Instant>,
+    status: Status,
+    /// For each count, the time since which every reading has wanted at most that many.
+    at_most_since: BTreeMap<u32, Instant>,
     last_reading: Option<Instant>,
 }
 
@@ -85,30 +85,27 @@ impl Scaler {
         Self {
             rules,
             copies: running.unwrap_or(rules.min),
-            standing: running.map_or(Standing::Unknown, |_| Standing::Remembered),
-            calm: BTreeMap::new(),
+            status: running.map_or(Status::Unknown, |_| Status::Restored),
+            at_most_since: BTreeMap::new(),
             last_reading: None,
         }
     }
 
     /// One round. `scheduled` is the minimum that the schedule sets at this moment.
     pub fn decide(&mut self, load: Option<f64>, scheduled: Option<u32>, now: Instant) -> Decision {
-        let Rules {
-            setpoint, min, max, ..
-        } = self.rules;
-        let min = scheduled.map_or(min, |scheduled| scheduled.max(min));
-        let wanted = load.map(|load| copies_for(load, setpoint, min, max));
-        let enough = self.observe(wanted, now);
+        let min = self.rules.min.max(scheduled.unwrap_or(0));
+        let wanted = load.map(|load| copies_for(load, self.rules.setpoint, min, self.rules.max));
+        let window_max = self.observe(wanted, now);
 
         let (action, copies) = match (wanted, scheduled) {
-            (Some(wanted), _) => self.follow(wanted, enough),
-            // A sale begins whether or not Prometheus answers.
-            (None, Some(_)) if min >= self.copies => self.follow(min, None),
+            (Some(wanted), _) => self.choose(wanted, window_max),
+            // The schedule applies even without a reading.
+            (None, Some(_)) if min >= self.copies => self.choose(min, None),
             (None, _) => (Action::Hold, self.copies),
         };
         self.copies = copies;
         if action.runs_command() {
-            self.standing = Standing::Pending;
+            self.status = Status::Pending;
         }
         Decision {
             action,
@@ -119,37 +116,38 @@ impl Scaler {
 
     /// The command succeeded with the last decision's count.
     pub fn applied(&mut self) {
-        self.standing = Standing::Applied;
+        self.status = Status::Applied;
     }
 
-    fn follow(&self, wanted: u32, enough: Option<u32>) -> (Action, u32) {
+    fn choose(&self, wanted: u32, window_max: Option<u32>) -> (Action, u32) {
         if wanted > self.copies {
             return (Action::Up, wanted);
         }
         let is_steady = wanted == self.copies;
-        match (self.standing, enough) {
-            (Standing::Unknown, Some(enough)) => (Action::Down, enough),
-            (Standing::Unknown, None) => (Action::Wait, self.copies),
-            (_, Some(enough)) if enough < self.copies => (Action::Down, enough),
-            (Standing::Pending, _) => (Action::Retry, self.copies),
-            (Standing::Remembered, _) if is_steady => (Action::Retry, self.copies),
+        match (self.status, window_max) {
+            (Status::Unknown, Some(window_max)) => (Action::Down, window_max),
+            (Status::Unknown, None) => (Action::Wait, self.copies),
+            (_, Some(window_max)) if window_max < self.copies => (Action::Down, window_max),
+            (Status::Pending, _) => (Action::Retry, self.copies),
+            (Status::Restored, _) if is_steady => (Action::Retry, self.copies),
             _ if is_steady => (Action::Hold, self.copies),
             _ => (Action::Wait, self.copies),
         }
     }
 
-    /// Notes a reading, and returns the fewest copies that were enough for all of `down_after`.
+    /// Records a reading, and returns the highest count wanted during the last `down_after`, if the
+    /// readings cover all of it.
     fn observe(&mut self, wanted: Option<u32>, now: Instant) -> Option<u32> {
         let previous = std::mem::replace(&mut self.last_reading, wanted.map(|_| now));
-        if previous.is_none_or(|previous| now - previous > self.rules.longest_gap) {
-            self.calm.clear();
+        if previous.is_none_or(|previous| now - previous > self.rules.max_gap) {
+            self.at_most_since.clear();
         }
         let wanted = wanted?;
-        let since = self.calm.range(..=wanted).next_back();
+        let since = self.at_most_since.range(..=wanted).next_back();
         let since = since.map_or(now, |(_, since)| *since);
-        self.calm = self.calm.split_off(&wanted);
-        self.calm.insert(wanted, since);
-        self.calm
+        self.at_most_since = self.at_most_since.split_off(&wanted);
+        self.at_most_since.insert(wanted, since);
+        self.at_most_since
             .iter()
             .find(|(_, since)| now - **since >= self.rules.down_after)
             .map(|(copies, _)| *copies)
@@ -161,14 +159,13 @@ mod tests {
     use super::Action::*;
     use super::*;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     const RULES: Rules = Rules {
         setpoint: 100.0,
         min: 2,
         max: 8,
         down_after: Duration::from_secs(30),
-        longest_gap: Duration::from_secs(20),
+        max_gap: Duration::from_secs(20),
     };
 
     /// A scaler whose rounds are ten simulated seconds apart.
@@ -240,21 +237,21 @@ mod tests {
     }
 
     #[test]
-    fn a_restart_earns_no_calm_time() {
+    fn down_after_starts_again_after_a_restart() {
         Simulation::new(Some(6)).waits_then_goes_down(350.0, 6, 4);
         Simulation::new(Some(20)).waits_then_goes_down(5000.0, 20, 8);
         Simulation::new(None).waits_then_goes_down(10.0, 2, 2);
     }
 
     #[test]
-    fn a_remembered_count_is_confirmed_once() {
+    fn a_restored_count_is_confirmed_once() {
         let mut run = Simulation::new(Some(4));
         assert_eq!(run.round(350.0), (Retry, 4));
         assert_eq!(run.round(350.0), (Hold, 4));
     }
 
     #[test]
-    fn time_without_a_reading_is_not_calm() {
+    fn down_after_starts_again_after_a_missed_reading() {
         let mut run = Simulation::new(Some(6));
         for _ in 0..3 {
             run.round(10.0);
@@ -278,7 +275,7 @@ mod tests {
     }
 
     #[test]
-    fn a_schedule_raises_the_minimum_even_without_a_signal() {
+    fn a_schedule_raises_the_minimum_even_without_a_reading() {
         let mut run = Simulation::new(None);
         run.scheduled = Some(5);
         assert_eq!(run.round(None), (Up, 5));
@@ -290,7 +287,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(seed::proptest(256))]
 
         #[test]
         fn copies_follow_the_busiest_reading_of_an_unbroken_window(

@@ -3,8 +3,8 @@
 mod args;
 mod command;
 mod decision;
+mod prometheus;
 mod schedule;
-mod signal;
 mod state;
 
 use std::time::{Duration, Instant};
@@ -17,12 +17,12 @@ use tracing::{error, info, warn};
 pub use args::Args;
 use command::Command;
 use decision::{Decision, Scaler};
+use prometheus::{NoReading, Prometheus};
 use schedule::Window;
-use signal::{NoReading, Signal};
 use state::StateFile;
 
 pub struct Autoscaler {
-    signal: Signal,
+    prometheus: Prometheus,
     schedule: Vec<Window>,
     scaler: Scaler,
     command: Command,
@@ -36,18 +36,18 @@ impl Autoscaler {
     /// Checks everything that can be checked without Prometheus.
     pub fn new(args: Args) -> Result<Self> {
         let rules = args.rules()?;
-        let signal = Signal::new(&args.signal)?;
+        let prometheus = Prometheus::new(&args.prometheus)?;
         let command = Command::new(&args.command, args.command_timeout)?;
         let state = match &args.state {
             Some(path) => StateFile::at(path)?,
             None => StateFile::for_command(&args.command)?,
         };
         if !args.dry_run {
-            command.find()?;
+            command.check_exists()?;
             state.check_writable()?;
         }
         Ok(Self {
-            signal,
+            prometheus,
             schedule: args.schedule,
             scaler: Scaler::new(rules, state.load()?.or(args.running)),
             command,
@@ -73,8 +73,8 @@ impl Autoscaler {
     }
 
     async fn round(&mut self) -> Result<()> {
-        let reading = match self.signal.read().await {
-            // A query that has worked may work again, and a sale may be on the schedule.
+        let reading = match self.prometheus.read().await {
+            // A bad query is fatal only at the start. Later it may recover, and the schedule applies.
             Err(NoReading::BadQuery(error)) if !self.has_read => return Err(service::usage(error)),
             reading => reading,
         };
@@ -83,7 +83,7 @@ impl Autoscaler {
         let load = reading.as_ref().ok().copied();
         let scheduled = schedule::minimum(&self.schedule, OffsetDateTime::now_utc());
         let decision = self.scaler.decide(load, scheduled, Instant::now());
-        let outcome = self.carry_out(decision).await;
+        let outcome = self.apply(decision).await;
 
         let no_reading = reading.err().map(|reason| reason.to_string());
         let failure = outcome.err().map(|error| format!("{error:#}"));
@@ -110,7 +110,7 @@ impl Autoscaler {
         Ok(())
     }
 
-    async fn carry_out(&mut self, decision: Decision) -> Result<()> {
+    async fn apply(&mut self, decision: Decision) -> Result<()> {
         if !decision.action.runs_command() {
             return Ok(());
         }
@@ -119,7 +119,7 @@ impl Autoscaler {
             return Ok(());
         }
         // Saved first, since a command that is cut short may already have started copies. A full
-        // disk must not keep them from starting.
+        // disk must not stop the command from running.
         let saved = self.state.save(decision.copies);
         self.command.run(decision.copies).await?;
         saved?;

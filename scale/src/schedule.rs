@@ -26,20 +26,20 @@ impl FromStr for Window {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const FORM: &str = "write START/END=COPIES, as in 2027-11-26T08:45-05:00/4h=12";
-        let (times, copies) = text.rsplit_once('=').ok_or(FORM)?;
-        let (start, end) = times.split_once('/').ok_or(FORM)?;
+        const SYNTAX: &str = "write START/END=COPIES, as in 2027-11-26T08:45-05:00/4h=12";
+        let (times, copies) = text.rsplit_once('=').ok_or(SYNTAX)?;
+        let (start, end) = times.split_once('/').ok_or(SYNTAX)?;
         let copies = copies
             .trim()
             .parse()
-            .map_err(|_| format!("{copies:?} is not a number of copies; {FORM}"))?;
-        let start = moment(start)?;
+            .map_err(|_| format!("{copies:?} is not a number of copies; {SYNTAX}"))?;
+        let start = parse_time(start)?;
         let end = match humantime::parse_duration(end.trim()) {
             Ok(length) => time::Duration::try_from(length)
                 .ok()
                 .and_then(|length| start.checked_add(length))
                 .ok_or_else(|| format!("{end:?} is too long"))?,
-            Err(_) => moment(end)?,
+            Err(_) => parse_time(end)?,
         };
         if end <= start {
             return Err("the window must end after it starts".into());
@@ -48,7 +48,7 @@ impl FromStr for Window {
     }
 }
 
-fn moment(text: &str) -> Result<OffsetDateTime, String> {
+fn parse_time(text: &str) -> Result<OffsetDateTime, String> {
     let iso = text.trim().replacen(' ', "T", 1);
     OffsetDateTime::parse(&iso, &Iso8601::PARSING).map_err(|_| {
         if PrimitiveDateTime::parse(&iso, &Iso8601::PARSING).is_ok() {
@@ -80,7 +80,12 @@ mod tests {
     fn the_highest_open_window_wins() {
         let windows =
             ["2027-11-26T08:00Z/4h=5", "2027-11-26T09:00Z/1h=9"].map(|text| text.parse().unwrap());
-        let at = |time| minimum(&windows, moment(&format!("2027-11-26T{time}Z")).unwrap());
+        let at = |time| {
+            minimum(
+                &windows,
+                parse_time(&format!("2027-11-26T{time}Z")).unwrap(),
+            )
+        };
         assert_eq!(
             ["07:59", "08:00", "09:30", "10:00", "12:00"].map(at),
             [None, Some(5), Some(9), Some(5), None]

@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct State {
     format: u32,
     copies: u32,
 }
@@ -44,7 +44,7 @@ impl StateFile {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             read => read.with_context(|| format!("cannot read the state file {path}"))?,
         };
-        let Record { format, copies } = serde_json::from_slice(&bytes).with_context(|| {
+        let State { format, copies } = serde_json::from_slice(&bytes).with_context(|| {
             format!("{path} is not a state file of `everyhop scale`; set --state to another file")
         })?;
         ensure!(
@@ -55,23 +55,25 @@ impl StateFile {
     }
 
     pub fn check_writable(&self) -> Result<()> {
-        self.draft().map(drop).with_context(|| self.unwritable())
+        self.temp_file()
+            .map(drop)
+            .with_context(|| self.unwritable())
     }
 
     pub fn save(&self, copies: u32) -> Result<()> {
         let format = FORMAT;
         let write = || {
-            let mut draft = self.draft()?;
-            serde_json::to_writer(&mut draft, &Record { format, copies })?;
-            writeln!(draft)?;
-            draft.as_file().sync_all()?;
-            draft.persist(&self.0)?;
+            let mut temp_file = self.temp_file()?;
+            serde_json::to_writer(&mut temp_file, &State { format, copies })?;
+            writeln!(temp_file)?;
+            temp_file.as_file().sync_all()?;
+            temp_file.persist(&self.0)?;
             anyhow::Ok(())
         };
         write().with_context(|| self.unwritable())
     }
 
-    fn draft(&self) -> Result<NamedTempFile> {
+    fn temp_file(&self) -> Result<NamedTempFile> {
         let folder = self.0.parent().context("it names no file")?;
         fs::create_dir_all(folder)?;
         Ok(NamedTempFile::new_in(folder)?)

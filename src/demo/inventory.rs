@@ -8,7 +8,7 @@ use clap::{ArgMatches, Command, FromArgMatches};
 use inventory::FileArgs;
 
 /// The load asks for this many SKUs at most.
-const SKUS: usize = 2000;
+const MAX_SKUS: usize = 2000;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -17,7 +17,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     inventory: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Reading --inventory")]
-    reading: Reading,
+    file_flags: FileFlags,
 }
 
 impl Args {
@@ -31,30 +31,30 @@ impl Args {
             "{} is not a regular file, and the demo reads it more than once; save it to one",
             file.display()
         );
-        let catalogue = inventory::read(&file, &self.reading.args)?.catalogue;
-        let stocked = catalogue
+        let catalogue = inventory::read(&file, &self.file_flags.args)?.catalogue;
+        let with_records = catalogue
             .skus()
             .filter(|sku| sku.records().next().is_some());
-        let skus: Vec<String> = stocked
-            .take(SKUS)
+        let skus: Vec<String> = with_records
+            .take(MAX_SKUS)
             .map(|sku| sku.name().to_owned())
             .collect();
         ensure!(!skus.is_empty(), "{} has no records", file.display());
         Ok(Some(Catalogue {
             file: std::path::absolute(file)?,
-            reading: self.reading.words,
+            file_flags: self.file_flags.raw,
             skus,
         }))
     }
 }
 
-/// The flags as values, and as the words that pass them on to `ingest` and `backend`.
-struct Reading {
+/// The flags as values, and as the arguments that pass them on to `ingest` and `backend`.
+struct FileFlags {
     args: FileArgs,
-    words: Vec<String>,
+    raw: Vec<String>,
 }
 
-impl clap::Args for Reading {
+impl clap::Args for FileFlags {
     fn augment_args(command: Command) -> Command {
         let own: Vec<_> = command
             .get_arguments()
@@ -73,15 +73,15 @@ impl clap::Args for Reading {
     }
 }
 
-impl FromArgMatches for Reading {
+impl FromArgMatches for FileFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let mut words = Vec::new();
+        let mut raw = Vec::new();
         for flag in <FileArgs as clap::Args>::augment_args(Command::new("")).get_arguments() {
             let values = matches
                 .get_raw(flag.get_id().as_str())
                 .into_iter()
                 .flatten();
-            words.extend(values.map(|value| {
+            raw.extend(values.map(|value| {
                 format!(
                     "--{}={}",
                     flag.get_long().unwrap_or_default(),
@@ -91,11 +91,11 @@ impl FromArgMatches for Reading {
         }
         Ok(Self {
             args: FileArgs::from_arg_matches(matches)?,
-            words,
+            raw,
         })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|reading| *self = reading)
+        Self::from_arg_matches(matches).map(|file_flags| *self = file_flags)
     }
 }

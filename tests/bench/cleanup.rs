@@ -5,12 +5,12 @@ use std::fs;
 use harness::{Folder, Process, Run, Signal, everyhop, wait_for, wait_until};
 use rustix::process::{Pid, kill_process};
 
-use crate::assert_holds;
+use crate::assert_contains;
 
 /// A temporary folder, and the processes that were given it as TMPDIR.
-pub struct Traces(pub Folder);
+pub struct TmpDir(pub Folder);
 
-impl Traces {
+impl TmpDir {
     pub fn new() -> Self {
         Self(Folder::new())
     }
@@ -59,34 +59,34 @@ const LONG: &str =
 
 #[test]
 fn ctrl_c_cleans_up_before_it_exits() {
-    let traces = Traces::new();
-    let mut bench = traces.start(LONG);
-    traces.wait_for("--mode reencrypt");
+    let tmp = TmpDir::new();
+    let mut bench = tmp.start(LONG);
+    tmp.wait_for("--mode reencrypt");
     bench.signal(Signal::INT);
     bench.wait();
-    assert_eq!((traces.processes(), traces.files()), (Vec::new(), 0));
-    assert_holds(bench.finish().failure(1), "interrupted");
+    assert_eq!((tmp.processes(), tmp.files()), (Vec::new(), 0));
+    assert_contains(bench.finish().failure(1), "interrupted");
 }
 
 #[test]
 fn a_killed_run_leaves_nothing_not_even_the_children_of_a_peer() {
-    let traces = Traces::new();
-    let bench = traces.start(&format!(
+    let tmp = TmpDir::new();
+    let bench = tmp.start(&format!(
         r#"{LONG} --peer "idle=sh -c 'sleep $((300+21)) & wait'""#
     ));
-    traces.wait_for("sleep 321");
-    traces.wait_for("-server ");
-    assert_eq!(traces.files(), 1);
+    tmp.wait_for("sleep 321");
+    tmp.wait_for("-server ");
+    assert_eq!(tmp.files(), 1);
     bench.signal(Signal::KILL);
-    traces.wait_until_gone();
+    tmp.wait_until_gone();
 }
 
 #[test]
 fn a_server_that_dies_stops_the_run() {
-    let traces = Traces::new();
-    let mut bench = traces.start(LONG);
-    let proxy = traces.wait_for("--mode reencrypt");
+    let tmp = TmpDir::new();
+    let mut bench = tmp.start(LONG);
+    let proxy = tmp.wait_for("--mode reencrypt");
     kill_process(Pid::from_raw(proxy).unwrap(), Signal::KILL).unwrap();
-    assert_holds(bench.finish().failure(1), "reencrypt");
-    traces.wait_until_gone();
+    assert_contains(bench.finish().failure(1), "reencrypt");
+    tmp.wait_until_gone();
 }

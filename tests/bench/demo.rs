@@ -2,15 +2,15 @@
 
 use harness::{Folder, Run, Signal, command, curl, everyhop};
 
-use crate::assert_holds;
-use crate::cleanup::Traces;
+use crate::assert_contains;
+use crate::cleanup::TmpDir;
 
 #[test]
 fn it_shows_an_answer_three_audited_hops_and_the_cost_and_cleans_up() {
-    let traces = Traces::new();
-    let shown = traces.start("demo").finish().success();
-    assert_holds(&shown, "a private redis-server over TLS");
-    assert_holds(&shown, r#"[{"sku":"SKU-00001","location":"#);
+    let tmp = TmpDir::new();
+    let shown = tmp.start("demo").finish().success();
+    assert_contains(&shown, "a private redis-server over TLS");
+    assert_contains(&shown, r#"[{"sku":"SKU-00001","location":"#);
     for hop in ["hop 1", "hop 2", "hop 3"] {
         let line = shown
             .lines()
@@ -25,14 +25,15 @@ fn it_shows_an_answer_three_audited_hops_and_the_cost_and_cleans_up() {
         "full handshake",
         "Against passthrough, double TLS",
     ] {
-        assert_holds(&shown, part);
+        assert_contains(&shown, part);
     }
-    traces.wait_until_gone();
+    tmp.wait_until_gone();
 }
 
 #[test]
 fn without_redis_it_serves_a_users_file_until_it_is_interrupted() {
-    let (traces, folder) = (Traces::new(), Folder::new());
+    let tmp = TmpDir::new();
+    let folder = Folder::new();
     let file = folder.write(
         "my stock.csv",
         "item,location,quantity,cost,name\n\"A,1 & co\",NYC,7,1.10,Axe\nB,LAX,0,2.20,Bow\n",
@@ -40,13 +41,13 @@ fn without_redis_it_serves_a_users_file_until_it_is_interrupted() {
     let line = format!("demo --keep --inventory '{file}' --sku-column item --keep-columns name");
     let mut demo = everyhop(&line)
         .env("PATH", folder.root())
-        .env("TMPDIR", traces.0.root())
+        .env("TMPDIR", tmp.0.root())
         .start();
     let audit = demo.wait_for_line("--proxy-admin");
-    assert_holds(command(&audit).run().success(), "2 of 2 passed");
+    assert_contains(command(&audit).run().success(), "2 of 2 passed");
 
     let shown = demo.stdout();
-    assert_holds(
+    assert_contains(
         &shown,
         "the embedded store, because neither redis-server nor valkey-server is on PATH",
     );
@@ -58,23 +59,23 @@ fn without_redis_it_serves_a_users_file_until_it_is_interrupted() {
         answers[..3],
         [r#"[{"sku":"A,1 & co","location":"NYC","quantity":7,"name":"Axe"}]"#; 3]
     );
-    assert_holds(&answers[3], "reencrypt");
-    assert_holds(&answers[4], "everyhop_proxy_");
+    assert_contains(&answers[3], "reencrypt");
+    assert_contains(&answers[4], "everyhop_proxy_");
     demo.signal(Signal::INT);
     demo.finish().success();
-    traces.wait_until_gone();
+    tmp.wait_until_gone();
 }
 
 #[test]
 fn a_bad_inventory_is_refused_before_anything_starts() {
-    let (traces, folder) = (Traces::new(), Folder::new());
+    let tmp = TmpDir::new();
+    let folder = Folder::new();
     let file = folder.write("stock.csv", "sku,location,quantity\nA,NYC,plenty\n");
-    assert_holds(
-        traces
-            .start(&format!("demo --inventory {file}"))
+    assert_contains(
+        tmp.start(&format!("demo --inventory {file}"))
             .finish()
             .failure(1),
         "plenty",
     );
-    assert_eq!(traces.files(), 0);
+    assert_eq!(tmp.files(), 0);
 }

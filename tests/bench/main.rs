@@ -4,10 +4,10 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod accuracy;
 mod cleanup;
 mod demo;
-mod figures;
-mod site;
+mod mock;
 mod stack;
 mod urls;
 
@@ -18,12 +18,12 @@ fn bench(line: &str) -> Output {
     everyhop(&format!("bench {line}")).run()
 }
 
-/// The result with this label, in the workload whose name holds `workload`.
+/// The result with this label, in the workload whose name contains `workload`.
 #[track_caller]
 fn result<'a>(report: &'a Value, label: &str, workload: &str) -> &'a Value {
     let mut results = report["results"].as_array().unwrap().iter();
-    let found = results.find(|cell| {
-        cell["label"] == label && cell["workload"].as_str().unwrap().contains(workload)
+    let found = results.find(|found| {
+        found["label"] == label && found["workload"].as_str().unwrap().contains(workload)
     });
     found.unwrap_or_else(|| panic!("no {label} under {workload:?} in {report:#}"))
 }
@@ -36,7 +36,7 @@ fn number(value: &Value) -> f64 {
 }
 
 #[track_caller]
-fn assert_holds(text: impl ToString, part: &str) {
+fn assert_contains(text: impl ToString, part: &str) {
     let text = text.to_string();
     assert!(text.contains(part), "no {part:?} in:\n{text}");
 }

@@ -3,13 +3,13 @@
 use harness::{Run, everyhop};
 use serde_json::Value;
 
-use crate::{assert_holds, bench, number, result};
+use crate::{assert_contains, bench, number, result};
 
 const SHORT: &str = "--json --connections 2 --duration 200ms --rounds 2 --timeout 1m";
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/peers");
 
-fn transports(cell: &Value) -> Vec<&str> {
-    let hops = cell["hops"].as_array().unwrap().iter();
+fn transports(found: &Value) -> Vec<&str> {
+    let hops = found["hops"].as_array().unwrap().iter();
     hops.map(|hop| hop["transport"].as_str().unwrap()).collect()
 }
 
@@ -33,11 +33,11 @@ fn every_mode_is_measured_in_full_on_both_http_versions() {
         .into_iter()
         .flat_map(|mode| [(mode, "HTTP/1.1"), (mode, "HTTP/2")])
     {
-        let cell = result(&report, mode, http);
+        let found = result(&report, mode, http);
         assert_eq!(
-            (transports(cell).as_slice(), &cell["errors"]),
+            (transports(found).as_slice(), &found["errors"]),
             (hops, &0.into()),
-            "{cell:#}"
+            "{found:#}"
         );
         let figures = [
             "requests_per_second",
@@ -48,26 +48,26 @@ fn every_mode_is_measured_in_full_on_both_http_versions() {
             "backend_delivered_ms",
         ];
         assert!(
-            figures.iter().all(|figure| number(&cell[figure]) > 0.0),
-            "{cell:#}"
+            figures.iter().all(|figure| number(&found[figure]) > 0.0),
+            "{found:#}"
         );
-        assert!(number(&cell["answer_bytes"]) > 400.0 * 50.0, "{cell:#}");
+        assert!(number(&found["answer_bytes"]) > 400.0 * 50.0, "{found:#}");
         for part in ["proxy", "backend", "redis"]
             .into_iter()
             .skip(usize::from(mode == "direct"))
         {
             assert!(
-                number(&cell["cpu_us"][part]) > 0.0 && number(&cell["memory_bytes"][part]) > 1e6,
-                "{cell:#}"
+                number(&found["cpu_us"][part]) > 0.0 && number(&found["memory_bytes"][part]) > 1e6,
+                "{found:#}"
             );
         }
-        for hop in cell["hops"]
+        for hop in found["hops"]
             .as_array()
             .unwrap()
             .iter()
             .filter(|hop| hop["transport"] == "tls")
         {
-            assert_eq!(hop["sessions"][0]["version"], "1.3", "{cell:#}");
+            assert_eq!(hop["sessions"][0]["version"], "1.3", "{found:#}");
         }
     }
     let comparisons = report["comparisons"].as_array().unwrap().iter().take(4);
@@ -81,8 +81,8 @@ fn every_mode_is_measured_in_full_on_both_http_versions() {
         ["reencrypt (control)", "reencrypt"],
     ];
     assert_eq!(pairs, expected);
-    assert_holds(&report["conclusion"], "Against passthrough, double TLS ");
-    assert_holds(&report["conclusion"], "Against offload, double TLS ");
+    assert_contains(&report["conclusion"], "Against passthrough, double TLS ");
+    assert_contains(&report["conclusion"], "Against offload, double TLS ");
     assert!(
         !report["warnings"]
             .to_string()
@@ -91,39 +91,39 @@ fn every_mode_is_measured_in_full_on_both_http_versions() {
 }
 
 #[test]
-fn the_levers_reach_every_server() {
-    let levers = "--key-type rsa2048 --key-exchange P-256 --client-certs --cache-size 0 --warm-connections 0 --threads 2";
+fn the_stack_options_reach_every_server() {
+    let flags = "--key-type rsa2048 --key-exchange P-256 --client-certs --cache-size 0 --warm-connections 0 --threads 2";
     let report = bench(&format!(
-        "{SHORT} --answers small --handshakes resumed,full {levers}"
+        "{SHORT} --answers small --handshakes resumed,full {flags}"
     ))
     .json();
     for mode in ["direct", "passthrough", "offload", "reencrypt"] {
         for (workload, resumed) in [("resumed", 1.0), ("full", 0.0)] {
-            let cell = result(&report, mode, workload);
+            let found = result(&report, mode, workload);
             assert_eq!(
                 (
-                    number(&cell["errors"]),
-                    number(&cell["hops"][0]["resumed_share"])
+                    number(&found["errors"]),
+                    number(&found["hops"][0]["resumed_share"])
                 ),
                 (0.0, resumed),
-                "{cell:#}"
+                "{found:#}"
             );
-            assert_eq!(cell["hops"][0]["sessions"][0]["group"], "P-256");
+            assert_eq!(found["hops"][0]["sessions"][0]["group"], "P-256");
         }
     }
     // With no warm connections, each request costs exactly one handshake on hop 2.
-    let cell = result(&report, "reencrypt", "full");
-    let second = cell["hops"][1]["sessions"].as_array().unwrap();
+    let found = result(&report, "reencrypt", "full");
+    let second = found["hops"][1]["sessions"].as_array().unwrap();
     assert!(
         second.iter().all(|session| session["group"] == "P-256"),
-        "{cell:#}"
+        "{found:#}"
     );
     assert_eq!(
         second
             .iter()
             .map(|session| number(&session["count"]))
             .sum::<f64>(),
-        number(&cell["requests"])
+        number(&found["requests"])
     );
 }
 
@@ -138,7 +138,7 @@ fn a_delay_on_hop_2_reaches_proxies_and_spares_a_direct_client() {
 }
 
 #[test]
-fn the_peer_configurations_run_and_are_metered_like_our_own_proxy() {
+fn the_peer_configurations_run_and_are_measured_like_our_own_proxy() {
     let peers = ["passthrough", "reencrypt"].map(|mode| {
         format!(
             r#"--peer "nginx {mode}=nginx -c '{{config:{PEERS}/nginx-{mode}.conf}}'"
@@ -152,21 +152,21 @@ fn the_peer_configurations_run_and_are_metered_like_our_own_proxy() {
         .flat_map(|peer| [(peer, "passthrough"), (peer, "reencrypt")])
     {
         let label = format!("{peer} {mode}");
-        let cell = result(&report, &label, "HTTP/1.1");
+        let found = result(&report, &label, "HTTP/1.1");
         assert_eq!(
-            (&cell["mode"], &cell["errors"]),
+            (&found["mode"], &found["errors"]),
             (&mode.into(), &0.into()),
-            "{cell:#}"
+            "{found:#}"
         );
         // nginx's master is idle, so this also shows that its workers are found.
-        assert!(number(&cell["cpu_us"]["proxy"]) > 0.0, "{cell:#}");
+        assert!(number(&found["cpu_us"]["proxy"]) > 0.0, "{found:#}");
         let mut comparisons = report["comparisons"].as_array().unwrap().iter();
         assert!(
             comparisons
                 .any(|comparison| comparison["label"] == mode && comparison["against"] == *label)
         );
     }
-    assert_holds(&report["warnings"], "nginx reencrypt does not carry HTTP/2");
+    assert_contains(&report["warnings"], "nginx reencrypt does not carry HTTP/2");
     assert!(
         !report["warnings"]
             .to_string()
@@ -177,12 +177,12 @@ fn the_peer_configurations_run_and_are_metered_like_our_own_proxy() {
 }
 
 #[test]
-fn a_peer_that_cannot_start_stops_the_run_with_its_last_words() {
+fn a_peer_that_cannot_start_stops_the_run_with_the_end_of_its_log() {
     let flags = "--store embedded --answers small --modes direct";
     let error = bench(&format!(
         r#"{flags} --peer "broken=sh -c 'echo no such option; exit 3'""#
     ))
     .failure(1);
-    assert_holds(&error, "broken ended (exit status: 3)");
-    assert_holds(&error, "no such option");
+    assert_contains(&error, "broken ended (exit status: 3)");
+    assert_contains(&error, "no such option");
 }

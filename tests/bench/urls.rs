@@ -4,7 +4,7 @@ use std::fs;
 
 use harness::{Folder, Nginx, Pki, Port};
 
-use crate::{assert_holds, bench, number, result};
+use crate::{assert_contains, bench, number, result};
 
 const SHORT: &str = "--connections 2 --duration 200ms --rounds 2";
 
@@ -23,27 +23,31 @@ fn each_kind_of_handshake_is_what_it_says_on_both_http_versions() {
     assert_eq!(report["results"].as_array().unwrap().len(), 6);
     for (http, alpn) in [("1.1", "http/1.1"), ("2", "h2")] {
         for (handshake, resumed) in [("kept", 0.0), ("resumed", 1.0), ("full", 0.0)] {
-            let cell = result(&report, "a", &format!("HTTP/{http}, {handshake}"));
-            let hop = &cell["hops"][0];
+            let found = result(&report, "a", &format!("HTTP/{http}, {handshake}"));
+            let hop = &found["hops"][0];
             assert_eq!(
-                (number(&cell["errors"]), number(&cell["answer_bytes"])),
+                (number(&found["errors"]), number(&found["answer_bytes"])),
                 (0.0, 200_000.0),
-                "{cell:#}"
+                "{found:#}"
             );
-            assert_eq!(number(&hop["resumed_share"]), resumed, "{cell:#}");
+            assert_eq!(number(&hop["resumed_share"]), resumed, "{found:#}");
             assert_eq!(hop["sessions"][0]["alpn"], alpn);
             let handshakes = if handshake == "kept" {
                 4.0
             } else {
-                number(&cell["requests"])
+                number(&found["requests"])
             };
-            assert_eq!(number(&hop["sessions"][0]["count"]), handshakes, "{cell:#}");
+            assert_eq!(
+                number(&hop["sessions"][0]["count"]),
+                handshakes,
+                "{found:#}"
+            );
         }
     }
 }
 
 #[test]
-fn a_server_that_retires_connections_in_good_order_has_no_errors() {
+fn a_server_that_closes_connections_gracefully_has_no_errors() {
     let pki = Pki::new();
     let nginx = Nginx::tls(
         &pki.issue("nginx"),
@@ -57,11 +61,11 @@ fn a_server_that_retires_connections_in_good_order_has_no_errors() {
     ))
     .json();
     for http in ["HTTP/1.1", "HTTP/2"] {
-        let cell = result(&report, "a", http);
+        let found = result(&report, "a", http);
         assert_eq!(
-            (&cell["requests"], &cell["errors"]),
+            (&found["requests"], &found["errors"]),
             (&200.into(), &0.into()),
-            "{cell:#}"
+            "{found:#}"
         );
     }
 }
@@ -85,9 +89,9 @@ fn servers_that_negotiate_differently_get_a_warning() {
         pki.ca
     ))
     .json();
-    assert_holds(&report["warnings"], "negotiated differently");
-    assert_holds(&report["warnings"], "AES-256-GCM");
-    assert_holds(&report["warnings"], "b resumed under 95%");
+    assert_contains(&report["warnings"], "negotiated differently");
+    assert_contains(&report["warnings"], "AES-256-GCM");
+    assert_contains(&report["warnings"], "b resumed under 95%");
 }
 
 #[test]
@@ -101,11 +105,11 @@ fn a_client_certificate_is_presented() {
         ),
     );
     let line = format!("{SHORT} --ca {} --url a=https://{}", pki.ca, nginx.addr());
-    assert_holds(
+    assert_contains(
         bench(&line).exits_with(1).stdout,
         "answered with status 400",
     );
-    assert_holds(
+    assert_contains(
         bench(&format!("{line} {}", pki.issue("client").flags())).success(),
         "a answered ",
     );
@@ -113,13 +117,15 @@ fn a_client_certificate_is_presented() {
 
 #[test]
 fn a_url_that_cannot_be_reached_or_verified_stops_the_run_with_the_cause() {
-    let (pki, stranger, closed) = (Pki::new(), Pki::new(), Port::reserve());
+    let pki = Pki::new();
+    let untrusted = Pki::new();
+    let closed = Port::reserve();
     let nginx = Nginx::tls_with("", &pki.issue("nginx"), "return 200 hello;");
     let plain = Nginx::plain("return 200 hello;");
     let cases = [
         (closed.addr(), &pki, "", "could not be reached"),
         (plain.addr(), &pki, "", "does not speak TLS"),
-        (nginx.addr(), &stranger, "", "untrusted CA"),
+        (nginx.addr(), &untrusted, "", "untrusted CA"),
         (
             nginx.addr(),
             &pki,
@@ -134,8 +140,8 @@ fn a_url_that_cannot_be_reached_or_verified_stops_the_run_with_the_cause() {
             trusted.ca
         ))
         .exits_with(1);
-        assert_holds(&output.stderr, &format!("edge (https://{address})"));
-        assert_holds(&output.stderr, cause);
+        assert_contains(&output.stderr, &format!("edge (https://{address})"));
+        assert_contains(&output.stderr, cause);
         assert_eq!(output.stdout, "");
     }
 }
@@ -144,8 +150,8 @@ fn a_url_that_cannot_be_reached_or_verified_stops_the_run_with_the_cause() {
 fn plain_http_must_be_allowed() {
     let nginx = Nginx::plain("return 200 hello;");
     let line = format!("{SHORT} --url http://{}/?a=b", nginx.addr());
-    assert_holds(bench(&line).failure(2), "--allow-plaintext");
-    assert_holds(
+    assert_contains(bench(&line).failure(2), "--allow-plaintext");
+    assert_contains(
         bench(&format!("{line} --allow-plaintext")).success(),
         "plaintext",
     );
@@ -156,7 +162,7 @@ fn bad_usage_is_refused_before_any_load() {
     let closed = Port::reserve();
     let url = format!("https://{}", closed.addr());
     let cases = [
-        (format!("--url a={url} --url a={url}"), "two contenders"),
+        (format!("--url a={url} --url a={url}"), "two candidates"),
         (format!("--url a={}", closed.addr()), "https://"),
         (
             format!("--url a=https://user:secret@{}", closed.addr()),
@@ -165,7 +171,7 @@ fn bad_usage_is_refused_before_any_load() {
         (format!("--url a={url} --modes direct"), "--modes"),
         (format!("--url a={url} --rtt hop2=1ms"), "only hop 1"),
         (format!("--url a={url} --ca missing.pem"), "missing.pem"),
-        ("--peer reencrypt=true".into(), "two contenders"),
+        ("--peer reencrypt=true".into(), "two candidates"),
         ("--rate 0".into(), "--rate"),
         ("--rounds 0".into(), "--rounds"),
         ("--duration 0s".into(), "--duration"),
@@ -174,20 +180,19 @@ fn bad_usage_is_refused_before_any_load() {
     ];
     for (line, cause) in cases {
         let error = bench(&line).failure(2);
-        assert_holds(&error, cause);
+        assert_contains(&error, cause);
         assert!(!error.contains("secret"), "{error}");
     }
 }
 
 #[test]
 fn labels_stay_text_in_every_report() {
-    let (pki, folder) = (Pki::new(), Folder::new());
+    let pki = Pki::new();
+    let folder = Folder::new();
     let nginx = Nginx::tls(&pki.issue("nginx"), "return 200 hello;");
-    let (html, svg, url) = (
-        folder.path("report.html"),
-        folder.path("chart.svg"),
-        format!("https://{}", nginx.addr()),
-    );
+    let html = folder.path("report.html");
+    let svg = folder.path("chart.svg");
+    let url = format!("https://{}", nginx.addr());
     let urls = format!("--url '<script>x</script>={url}' --url '\x1b[2J\"b={url}/<i>'");
     let table = bench(&format!(
         "{SHORT} --ca {} {urls} --html {html} --svg {svg}",
@@ -195,12 +200,12 @@ fn labels_stay_text_in_every_report() {
     ))
     .success();
 
-    assert_holds(&table, "<script>x</script>");
+    assert_contains(&table, "<script>x</script>");
     assert!(!table.contains('\x1b'));
     for file in [html, svg] {
         let markup = fs::read_to_string(file).unwrap();
-        assert_holds(&markup, "&lt;script&gt;x&lt;/script&gt;");
-        assert_holds(&markup, "<svg");
+        assert_contains(&markup, "&lt;script&gt;x&lt;/script&gt;");
+        assert_contains(&markup, "<svg");
         for unwanted in ["<script", "<i>", "\x1b", "src=", "href="] {
             assert!(!markup.contains(unwanted), "{unwanted:?} in {markup}");
         }

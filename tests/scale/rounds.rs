@@ -1,4 +1,4 @@
-//! What a round does with each kind of reading, and with each fate of the command.
+//! What a round does with each kind of reading, and with each outcome of the command.
 
 use std::fs;
 
@@ -167,12 +167,14 @@ fn the_query_is_encoded_and_the_path_prefix_kept() {
 
 #[test]
 fn prometheus_is_verified_over_tls() {
-    let (pki, stranger, home) = (Pki::new(), Pki::new(), Folder::new());
+    let pki = Pki::new();
+    let untrusted = Pki::new();
+    let home = Folder::new();
     let api = QueryApi::tls(&pki.issue("prometheus"));
     api.series(&["520"]);
     let line = |ca| format!("{} --ca {ca} -- echo {{n}}", api.flags());
 
-    let round = Scaler::start(&home, &line(&stranger.ca)).wait_for("hold", 2);
+    let round = Scaler::start(&home, &line(&untrusted.ca)).wait_for("hold", 2);
     assert!(round["no_reading"].to_string().contains("--ca"));
     Scaler::start(&home, &line(&pki.ca)).wait_for("up", 4);
 }

@@ -44,35 +44,35 @@ impl Scaler {
 
 pub struct QueryApi {
     pub url: String,
-    script: Arc<Mutex<Script>>,
+    state: Arc<Mutex<State>>,
     _server: Target,
 }
 
 #[derive(Default)]
-struct Script {
+struct State {
     response: String,
     last_request: String,
 }
 
 impl QueryApi {
     pub fn plain() -> Self {
-        let script = Arc::default();
-        let shared = Arc::clone(&script);
+        let state = Arc::default();
+        let shared = Arc::clone(&state);
         let server = Target::tcp(move |stream| respond(stream, &shared));
-        Self::new("http", script, server)
+        Self::new("http", state, server)
     }
 
     pub fn tls(identity: &Identity) -> Self {
-        let script = Arc::default();
-        let shared = Arc::clone(&script);
+        let state = Arc::default();
+        let shared = Arc::clone(&state);
         let server = Target::tls(identity).serve(move |stream| respond(stream, &shared));
-        Self::new("https", script, server)
+        Self::new("https", state, server)
     }
 
-    fn new(scheme: &str, script: Arc<Mutex<Script>>, server: Target) -> Self {
+    fn new(scheme: &str, state: Arc<Mutex<State>>, server: Target) -> Self {
         let api = Self {
             url: format!("{scheme}://{}", server.addr()),
-            script,
+            state,
             _server: server,
         };
         api.series(&[]);
@@ -95,21 +95,21 @@ impl QueryApi {
 
     pub fn answer(&self, status: u16, body: &str) {
         let length = body.len();
-        self.script.lock().expect("no panic").response =
+        self.state.lock().expect("no panic").response =
             format!("HTTP/1.1 {status} X\r\nContent-Length: {length}\r\n\r\n{body}");
     }
 
     pub fn last_request(&self) -> String {
-        self.script.lock().expect("no panic").last_request.clone()
+        self.state.lock().expect("no panic").last_request.clone()
     }
 }
 
-fn respond(stream: impl Read + Write, script: &Mutex<Script>) -> std::io::Result<()> {
+fn respond(stream: impl Read + Write, state: &Mutex<State>) -> std::io::Result<()> {
     let mut stream = BufReader::new(stream);
     let mut request = String::new();
     while stream.read_line(&mut request)? > 2 {}
-    let mut script = script.lock().expect("no panic");
-    script.last_request = request;
-    stream.get_mut().write_all(script.response.as_bytes())?;
+    let mut state = state.lock().expect("no panic");
+    state.last_request = request;
+    stream.get_mut().write_all(state.response.as_bytes())?;
     stream.get_mut().flush()
 }

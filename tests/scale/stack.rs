@@ -36,7 +36,7 @@ fn copies_follow_the_load_and_hold_while_prometheus_is_down() {
     }
     wait_until("every copy to get requests", || {
         let served = |backend: &Server| backend.metric("everyhop_backend_requests_total") > 0.0;
-        fleet.obey();
+        fleet.apply_request();
         fleet.backends.iter().all(served)
     });
 
@@ -45,7 +45,7 @@ fn copies_follow_the_load_and_hold_while_prometheus_is_down() {
     load.rate.store(20, Relaxed);
     let rounds = scaler.wait_for_run(20, |round| round["no_reading"].is_string());
     assert!(rounds.iter().all(|round| round["copies"] == 6));
-    assert_eq!((fleet.ordered(), fleet.backends.len()), (None, 6));
+    assert_eq!((fleet.requested(), fleet.backends.len()), (None, 6));
 
     prometheus.restart();
     fleet.settle_at(2, &scaler);
@@ -70,8 +70,8 @@ fn a_query_that_gives_no_single_number_is_refused() {
     Scaler::start(&folder, &line("700")).wait_for("up", 4);
 }
 
-/// The backends and their proxy. The scaler's command leaves its order in a file, and waits until
-/// the test has carried it out.
+/// The backends and their proxy. The scaler's command writes the count to a file, and waits until
+/// the test has applied it.
 struct Fleet {
     backends: Vec<Server>,
     /// Prometheus scrapes these from the start, so it misses no request of a new copy.
@@ -86,9 +86,11 @@ struct Fleet {
 
 impl Fleet {
     fn start() -> Self {
-        let (pki, folder) = (Pki::new(), Folder::new());
-        let order = folder.path("order");
-        let script = format!("echo $1 >{order}; while [ -e {order} ]; do sleep 0.05; done");
+        let pki = Pki::new();
+        let folder = Folder::new();
+        let request_file = folder.path("requested");
+        let script =
+            format!("echo $1 >{request_file}; while [ -e {request_file} ]; do sleep 0.05; done");
         let inventory = folder.write("stock.csv", "sku,location,quantity\nA,L1,7\n");
         let backend_line = format!(
             "backend --listen 127.0.0.1:0 --threads 1 --inventory {inventory} {}",
@@ -121,7 +123,7 @@ impl Fleet {
     #[track_caller]
     fn settle_at(&mut self, copies: usize, scaler: &Scaler) {
         wait_until(&format!("{copies} copies that match the load"), || {
-            self.obey();
+            self.apply_request();
             let rounds = scaler.rounds();
             rounds.last_chunk::<3>().is_some_and(|last| {
                 (last.iter()).all(|round| round["action"] == "hold" && round["wanted"] == copies)
@@ -130,14 +132,16 @@ impl Fleet {
         assert_eq!(self.backends.len(), copies);
     }
 
-    fn ordered(&self) -> Option<usize> {
-        let order = fs::read_to_string(self.folder.path("order")).ok()?;
-        order.trim().parse().ok()
+    fn requested(&self) -> Option<usize> {
+        let request_file = fs::read_to_string(self.folder.path("requested")).ok()?;
+        request_file.trim().parse().ok()
     }
 
     /// Copies join the proxy once they listen, and leave it before they drain.
-    fn obey(&mut self) {
-        let Some(copies) = self.ordered() else { return };
+    fn apply_request(&mut self) {
+        let Some(copies) = self.requested() else {
+            return;
+        };
         for admin in self.admins[..copies].iter().skip(self.backends.len()) {
             self.backends.push(backend(&self.backend_line, admin));
         }
@@ -150,7 +154,7 @@ impl Fleet {
             backend.terminate().success();
         }
         self.history.push(copies);
-        fs::remove_file(self.folder.path("order")).expect("the order");
+        fs::remove_file(self.folder.path("requested")).expect("the requested count");
     }
 }
 
@@ -218,9 +222,11 @@ struct Load {
 impl Load {
     fn start(url: &str) -> Self {
         let rate = Arc::new(AtomicU32::new(20));
-        let (wanted, url) = (Arc::downgrade(&rate), url.to_owned());
+        let wanted = Arc::downgrade(&rate);
+        let url = url.to_owned();
         let thread = thread::spawn(move || {
-            let (mut total, mut last) = (Tally::default(), Instant::now());
+            let mut total = Tally::default();
+            let mut last = Instant::now();
             while let Some(rate) = wanted.upgrade().map(|rate| rate.load(Relaxed)) {
                 thread::sleep(Duration::from_millis(100));
                 let since = std::mem::replace(&mut last, Instant::now());

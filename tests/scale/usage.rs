@@ -13,10 +13,11 @@ pub fn assert_refused(line: &str, cause: &str) {
 
 #[test]
 fn flags_that_cannot_work_are_refused() {
-    let (port, folder) = (Port::reserve(), Folder::new());
+    let port = Port::reserve();
+    let folder = Folder::new();
     let other = folder.write("other.json", "[]");
     let newer = folder.write("newer.json", r#"{"format":2,"copies":3}"#);
-    let signal = format!("--prometheus http://{} --query load", port.addr());
+    let source = format!("--prometheus http://{} --query load", port.addr());
     for (flags, cause) in [
         ("--setpoint 1 --min 5 --max 4", "--min 5 is above --max 4"),
         ("--setpoint 1 --max 1", "--min 2 is above --max 1"),
@@ -36,15 +37,15 @@ fn flags_that_cannot_work_are_refused() {
             "cannot write the state file",
         ),
     ] {
-        assert_refused(&format!("{signal} {flags} -- echo {{n}}"), cause);
+        assert_refused(&format!("{source} {flags} -- echo {{n}}"), cause);
     }
     for (command, cause) in [
-        ("echo 3", "holds {n}"),
+        ("echo 3", "contains {n}"),
         ("'echo {n}'", "no shell"),
         ("no-such-program {n}", "not an executable file"),
     ] {
         assert_refused(
-            &format!("{signal} --setpoint 1 --max 4 -- {command}"),
+            &format!("{source} --setpoint 1 --max 4 -- {command}"),
             cause,
         );
     }

@@ -2,7 +2,7 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::tables::{self, NOT_DISTINGUISHABLE, Sheet};
+use super::tables::{self, NOT_DISTINGUISHABLE, Table};
 use super::{chart, text::conditions};
 use crate::report::Report;
 
@@ -28,25 +28,25 @@ pub fn page(report: &Report) -> String {
                     ul.warnings { @for warning in &report.warnings { li { (warning) } } }
                 }
                 @for workload in report.workloads() {
-                    @let cells: Vec<_> = report.cells(workload).collect();
+                    @let results: Vec<_> = report.measurements(workload).collect();
                     h2 { (tables::title(report, workload)) }
-                    .charts { (chart::cost(&cells)) (chart::latency(&cells)) }
-                    @for sheet in tables::workload(report, workload) { (table(&sheet)) }
+                    .charts { (chart::cost(&results)) (chart::latency(&results)) }
+                    @for table in tables::workload(report, workload) { (render(&table)) }
                 }
-                @for knee in &report.knees {
-                    h2 { (tables::knee_title(knee)) }
-                    .charts { (chart::knee(knee)) }
-                    (table(&tables::knee(knee)))
+                @for capacity in &report.capacities {
+                    h2 { (tables::capacity_title(capacity)) }
+                    .charts { (chart::capacity(capacity)) }
+                    (render(&tables::capacity(capacity)))
                 }
                 h2 { "How to read this" }
                 p {
                     "Only requests with a good status and the right body count. CPU is for each such request. "
-                    @if report.knees.is_empty() {
-                        "Contenders take turns in shuffled rounds, and a difference is the trimmed mean of the differences within rounds. "
-                        "The control is a second copy of one contender: what separates the two is noise, and widens every interval. "
+                    @if report.capacities.is_empty() {
+                        "Each candidate has one trial in each shuffled round, and a difference is the trimmed mean of the differences within rounds. "
+                        "The control is a second copy of one candidate: what separates the two is noise, and widens every interval. "
                         "A difference whose 95% interval includes zero is not distinguishable."
                     } @else {
-                        "Latency runs from when a request was due. The safe load is 70% of the highest rate that held."
+                        "Latency runs from when a request was due. The safe load is 70% of the highest sustained rate."
                     }
                 }
             }
@@ -55,18 +55,18 @@ pub fn page(report: &Report) -> String {
     page.into_string()
 }
 
-fn table(sheet: &Sheet) -> Markup {
-    let is_text = |column: usize| column < sheet.text_columns;
+fn render(table: &Table) -> Markup {
+    let is_text = |column: usize| column < table.text_columns;
     html! {
-        .sheet { table {
+        .table { table {
             thead { tr {
-                @for (column, heading) in sheet.headings.iter().enumerate() {
+                @for (column, heading) in table.headings.iter().enumerate() {
                     th.text[is_text(column)] scope="col" { (heading.trim()) }
                 }
             } }
-            tbody { @for row in &sheet.rows { tr {
-                @for (column, cell) in row.iter().enumerate() {
-                    td.text[is_text(column)].faint[cell == NOT_DISTINGUISHABLE] { (cell) }
+            tbody { @for row in &table.rows { tr {
+                @for (column, text) in row.iter().enumerate() {
+                    td.text[is_text(column)].faint[text == NOT_DISTINGUISHABLE] { (text) }
                 }
             } } }
         } }

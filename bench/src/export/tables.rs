@@ -2,14 +2,15 @@
 
 use super::text::{number, parameters};
 use crate::report::{
-    Cell, Comparison, Difference, Hop, Knee, Limit, Measure, Part, Report, Transport,
+    Capacity, Comparison, Component, Difference, Hop, Limit, Measure, Measurement, Report, Stats,
+    Step, Transport,
 };
 
 pub const NOT_DISTINGUISHABLE: &str = "not distinguishable";
 const UNKNOWN: &str = "-";
-const COMPARISONS_ABREAST: usize = 4;
+const COMPARISONS_PER_TABLE: usize = 4;
 
-pub struct Sheet {
+pub struct Table {
     /// A heading may have two lines.
     pub headings: Vec<String>,
     pub rows: Vec<Vec<String>>,
@@ -19,7 +20,7 @@ pub struct Sheet {
 
 type Column<'a, T> = (String, Box<dyn Fn(&T) -> Option<String> + 'a>);
 
-impl Sheet {
+impl Table {
     /// Leaves out each column that has nothing to show.
     fn of<T>(items: &[&T], mut columns: Vec<Column<T>>, text_columns: usize) -> Self {
         columns.retain(|(_, show)| items.iter().any(|item| show(item).is_some()));
@@ -48,51 +49,49 @@ fn figure<'a, T>(heading: &str, value: impl Fn(&T) -> Option<f64> + 'a) -> Colum
     )
 }
 
-fn rates<'a>() -> Vec<Column<'a, Cell>> {
+fn stat<'a>(heading: &str, get: impl Fn(&Stats) -> Option<f64> + 'a) -> Column<'a, Measurement> {
+    figure(heading, move |result: &Measurement| get(&result.stats))
+}
+
+fn rates<'a>() -> Vec<Column<'a, Measurement>> {
     vec![
-        text("", |cell: &Cell| cell.label.clone()),
-        figure("requests\na second", |cell: &Cell| {
-            Some(cell.figures.requests_per_second)
-        }),
-        figure("\nerrors", |cell: &Cell| Some(cell.figures.errors as f64)),
+        text("", |result: &Measurement| result.label.clone()),
+        stat("requests\na second", |s| Some(s.requests_per_second)),
+        stat("\nerrors", |s| Some(s.errors as f64)),
     ]
 }
 
-fn cpu<'a>() -> impl Iterator<Item = Column<'a, Cell>> {
-    let parts = Part::ALL.map(|part| {
-        figure(&format!("{}\nCPU µs", part.name()), move |cell: &Cell| {
-            cell.figures.cpu_us.get(&part).copied()
-        })
+fn cpu<'a>() -> impl Iterator<Item = Column<'a, Measurement>> {
+    let components = Component::ALL.map(|component| {
+        let heading = format!("{}\nCPU µs", component.name());
+        stat(&heading, move |s| s.cpu_us.get(&component).copied())
     });
-    parts
-        .into_iter()
-        .chain([figure("total\nCPU µs", |cell: &Cell| {
-            cell.figures.total_cpu_us
-        })])
+    let total = stat("total\nCPU µs", |s| s.total_cpu_us);
+    components.into_iter().chain([total])
 }
 
 /// Everything about one workload.
-pub fn workload(report: &Report, workload: &str) -> Vec<Sheet> {
-    let cells: Vec<&Cell> = report.cells(workload).collect();
+pub fn workload(report: &Report, workload: &str) -> Vec<Table> {
+    let results: Vec<&Measurement> = report.measurements(workload).collect();
     let comparisons: Vec<&Comparison> = report
         .comparisons
         .iter()
         .filter(|c| c.workload == workload)
         .collect();
     let compared = comparisons
-        .chunks(COMPARISONS_ABREAST)
+        .chunks(COMPARISONS_PER_TABLE)
         .map(|some| differences(some, &Measure::ALL));
-    let sheets = [speed(&cells), cost(&cells), hops(&cells)]
+    let tables = [speed(&results), cost(&results), hops(&results)]
         .into_iter()
         .chain(compared);
-    sheets.filter(|sheet| sheet.headings.len() > 1).collect()
+    tables.filter(|table| table.headings.len() > 1).collect()
 }
 
 /// The workload's name, with the size of its answers.
 pub fn title(report: &Report, workload: &str) -> String {
     match report
-        .cells(workload)
-        .find_map(|cell| cell.figures.answer_bytes)
+        .measurements(workload)
+        .find_map(|result| result.stats.answer_bytes)
     {
         Some(bytes) if bytes >= 1000.0 => {
             format!("{workload} ({} kB an answer)", number(bytes / 1e3))
@@ -102,72 +101,69 @@ pub fn title(report: &Report, workload: &str) -> String {
     }
 }
 
-pub fn summary(cells: &[&Cell]) -> Sheet {
+pub fn summary(results: &[&Measurement]) -> Table {
     let mut columns = rates();
-    columns.push(figure("p50\nms", |cell: &Cell| cell.figures.p50_ms));
-    columns.push(figure("p99\nms", |cell: &Cell| cell.figures.p99_ms));
+    columns.push(stat("p50\nms", |s| s.p50_ms));
+    columns.push(stat("p99\nms", |s| s.p99_ms));
     columns.extend(cpu());
-    Sheet::of(cells, columns, 1)
+    Table::of(results, columns, 1)
 }
 
-fn speed(cells: &[&Cell]) -> Sheet {
+fn speed(results: &[&Measurement]) -> Table {
     let mut columns = rates();
     columns.extend([
-        figure("first byte\np50 ms", |cell: &Cell| {
-            cell.figures.first_byte_p50_ms
-        }),
-        figure("\np99", |cell: &Cell| cell.figures.first_byte_p99_ms),
-        figure("\np99.9", |cell: &Cell| cell.figures.first_byte_p999_ms),
-        figure("last byte\np50 ms", |cell: &Cell| cell.figures.p50_ms),
-        figure("\np99", |cell: &Cell| cell.figures.p99_ms),
-        figure("\np99.9", |cell: &Cell| cell.figures.p999_ms),
+        stat("first byte\np50 ms", |s| s.first_byte_p50_ms),
+        stat("\np99", |s| s.first_byte_p99_ms),
+        stat("\np99.9", |s| s.first_byte_p999_ms),
+        stat("last byte\np50 ms", |s| s.p50_ms),
+        stat("\np99", |s| s.p99_ms),
+        stat("\np99.9", |s| s.p999_ms),
     ]);
-    Sheet::of(cells, columns, 1)
+    Table::of(results, columns, 1)
 }
 
-fn cost(cells: &[&Cell]) -> Sheet {
-    let mut columns = vec![text("", |cell: &Cell| cell.label.clone())];
+fn cost(results: &[&Measurement]) -> Table {
+    let mut columns = vec![text("", |result: &Measurement| result.label.clone())];
     columns.extend(cpu());
-    columns.extend(Part::ALL.map(|part| {
-        figure(&format!("{}\nMiB", part.name()), move |cell: &Cell| {
-            Some(*cell.memory_bytes.get(&part)? as f64 / f64::from(1 << 20))
-        })
+    columns.extend(Component::ALL.map(|component| {
+        figure(
+            &format!("{}\nMiB", component.name()),
+            move |result: &Measurement| {
+                Some(*result.memory_bytes.get(&component)? as f64 / f64::from(1 << 20))
+            },
+        )
     }));
-    columns.push(figure("computed\nmean ms", |cell: &Cell| {
-        cell.figures.backend_computed_ms
-    }));
-    columns.push(figure("delivered\nmean ms", |cell: &Cell| {
-        cell.figures.backend_delivered_ms
-    }));
-    Sheet::of(cells, columns, 1)
+    columns.push(stat("computed\nmean ms", |s| s.backend_computed_ms));
+    columns.push(stat("delivered\nmean ms", |s| s.backend_delivered_ms));
+    Table::of(results, columns, 1)
 }
 
-/// A row for each hop and outcome, with the contenders that had it.
-fn hops(cells: &[&Cell]) -> Sheet {
+/// A row for each hop and outcome, with the candidates that had it.
+fn hops(results: &[&Measurement]) -> Table {
     let mut rows: Vec<Vec<String>> = Vec::new();
-    for (cell, hop) in (1..=3).flat_map(|number| {
-        cells
-            .iter()
-            .filter_map(move |cell| Some((cell, cell.hops.iter().find(|hop| hop.hop == number)?)))
+    for (result, hop) in (1..=3).flat_map(|number| {
+        results.iter().filter_map(move |result| {
+            Some((result, result.hops.iter().find(|hop| hop.hop == number)?))
+        })
     }) {
         let resumed = hop
             .resumed_share
             .map_or(UNKNOWN.into(), |share| format!("{:.0}%", share * 100.0));
         let outcome = [hop.hop.to_string(), negotiated(hop), resumed];
         match rows.iter_mut().find(|row| row[..3] == outcome) {
-            Some(row) => row[3] += &format!(", {}", cell.label),
-            None => rows.push([&outcome[..], std::slice::from_ref(&cell.label)].concat()),
+            Some(row) => row[3] += &format!(", {}", result.label),
+            None => rows.push([&outcome[..], std::slice::from_ref(&result.label)].concat()),
         }
     }
-    let everyone = cells
+    let all_labels = results
         .iter()
-        .map(|cell| cell.label.as_str())
+        .map(|result| result.label.as_str())
         .collect::<Vec<_>>()
         .join(", ");
     rows.iter_mut()
-        .filter(|row| row[3] == everyone)
+        .filter(|row| row[3] == all_labels)
         .for_each(|row| row[3] = "all".into());
-    Sheet {
+    Table {
         headings: ["hop", "negotiated", "resumed", "by"]
             .map(String::from)
             .into(),
@@ -186,7 +182,7 @@ fn negotiated(hop: &Hop) -> String {
 }
 
 /// A row for each measure, and a column for each comparison.
-pub fn differences(comparisons: &[&Comparison], measures: &[Measure]) -> Sheet {
+pub fn differences(comparisons: &[&Comparison], measures: &[Measure]) -> Table {
     let mut columns = vec![text(
         "difference, with\nits 95% interval",
         |measure: &Measure| measure_name(*measure).into(),
@@ -203,7 +199,7 @@ pub fn differences(comparisons: &[&Comparison], measures: &[Measure]) -> Sheet {
             .iter()
             .any(|c| c.differences.contains_key(measure))
     });
-    Sheet::of(&seen.collect::<Vec<_>>(), columns, 1)
+    Table::of(&seen.collect::<Vec<_>>(), columns, 1)
 }
 
 fn measure_name(measure: Measure) -> &'static str {
@@ -236,32 +232,31 @@ fn difference(difference: &Difference) -> String {
     )
 }
 
-pub fn knee_title(knee: &Knee) -> String {
-    let end = match knee.limit {
-        Limit::Latency => "p95 bent",
+pub fn capacity_title(capacity: &Capacity) -> String {
+    let end = match capacity.limit {
+        Limit::Latency => "p95 rose sharply",
         Limit::Errors => "errors began",
         Limit::LoadGenerator => "the load generator was saturated",
         Limit::Connections => "every connection was in use",
     };
-    format!("{}: {}, until {end}", knee.label, knee.workload)
+    format!("{}: {}, until {end}", capacity.label, capacity.workload)
 }
 
-pub fn knee(knee: &Knee) -> Sheet {
-    use crate::report::Step;
-    let mut steps: Vec<&Step> = knee.steps.iter().collect();
+pub fn capacity(capacity: &Capacity) -> Table {
+    let mut steps: Vec<&Step> = capacity.steps.iter().collect();
     steps.sort_by(|a, b| a.rate.total_cmp(&b.rate));
     let columns = vec![
         figure("offered\na second", |step: &Step| Some(step.rate)),
         figure("answered\na second", |step: &Step| {
-            Some(step.figures.requests_per_second)
+            Some(step.stats.requests_per_second)
         }),
-        figure("\nerrors", |step: &Step| Some(step.figures.errors as f64)),
-        figure("p50\nms", |step: &Step| step.figures.p50_ms),
-        figure("p95\nms", |step: &Step| step.figures.p95_ms),
-        figure("total\nCPU µs", |step: &Step| step.figures.total_cpu_us),
-        text("\nheld", |step: &Step| {
-            if step.held { "yes" } else { "no" }.into()
+        figure("\nerrors", |step: &Step| Some(step.stats.errors as f64)),
+        figure("p50\nms", |step: &Step| step.stats.p50_ms),
+        figure("p95\nms", |step: &Step| step.stats.p95_ms),
+        figure("total\nCPU µs", |step: &Step| step.stats.total_cpu_us),
+        text("\nsustained", |step: &Step| {
+            if step.sustained { "yes" } else { "no" }.into()
         }),
     ];
-    Sheet::of(&steps, columns, 0)
+    Table::of(&steps, columns, 0)
 }

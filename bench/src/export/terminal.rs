@@ -1,9 +1,9 @@
 //! The report as plain text.
 
 use certs::printable;
-use comfy_table::{CellAlignment, Table, presets};
+use comfy_table::{CellAlignment, presets};
 
-use super::tables::{self, Sheet};
+use super::tables::{self, Table};
 use super::text::conditions;
 use crate::report::{Measure, Report};
 
@@ -11,21 +11,16 @@ const WIDTH: usize = 100;
 
 /// Every figure.
 pub fn full(report: &Report) -> String {
-    let mut blocks = vec![
-        conditions(report)
-            .iter()
-            .map(|line| printable(line))
-            .collect::<Vec<_>>()
-            .join("\n"),
-    ];
+    let conditions: Vec<_> = conditions(report).iter().map(|l| printable(l)).collect();
+    let mut blocks = vec![conditions.join("\n")];
     for workload in report.workloads() {
         blocks.push(format!("== {}", tables::title(report, workload)));
-        blocks.extend(tables::workload(report, workload).iter().map(table));
+        blocks.extend(tables::workload(report, workload).iter().map(render));
     }
-    for knee in &report.knees {
+    for capacity in &report.capacities {
         blocks.extend([
-            format!("== {}", tables::knee_title(knee)),
-            table(&tables::knee(knee)),
+            format!("== {}", tables::capacity_title(capacity)),
+            render(&tables::capacity(capacity)),
         ]);
     }
     finish(blocks, report)
@@ -35,11 +30,7 @@ pub fn full(report: &Report) -> String {
 pub fn brief(report: &Report) -> String {
     let mut blocks = Vec::new();
     for workload in report.workloads() {
-        let cells: Vec<_> = report
-            .results
-            .iter()
-            .filter(|cell| cell.workload == workload)
-            .collect();
+        let results = report.results_of(workload);
         let comparisons: Vec<_> = report
             .comparisons
             .iter()
@@ -48,9 +39,9 @@ pub fn brief(report: &Report) -> String {
         blocks.push(format!(
             "{}\n{}",
             tables::title(report, workload),
-            table(&tables::summary(&cells))
+            render(&tables::summary(&results))
         ));
-        blocks.push(table(&tables::differences(
+        blocks.push(render(&tables::differences(
             &comparisons,
             &[Measure::TotalCpuUs, Measure::P50Ms],
         )));
@@ -71,17 +62,16 @@ fn finish(mut blocks: Vec<String>, report: &Report) -> String {
     blocks.join("\n\n")
 }
 
-fn table(sheet: &Sheet) -> String {
-    let mut table = Table::new();
-    table
-        .load_style(presets::NOTHING)
-        .set_header(&sheet.headings);
-    table.add_rows(&sheet.rows);
-    for (number, column) in table.column_iter_mut().enumerate() {
+fn render(table: &Table) -> String {
+    let mut grid = comfy_table::Table::new();
+    grid.load_style(presets::NOTHING)
+        .set_header(&table.headings);
+    grid.add_rows(&table.rows);
+    for (number, column) in grid.column_iter_mut().enumerate() {
         column.set_padding((2, 0));
-        if number >= sheet.text_columns {
+        if number >= table.text_columns {
             column.set_cell_alignment(CellAlignment::Right);
         }
     }
-    table.trim_fmt()
+    grid.trim_fmt()
 }

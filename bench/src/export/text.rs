@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::report::{Hop, Placement, Report};
+use crate::report::{Affinity, Hop, Report};
 
-/// Three significant digits, or a whole number with its thousands apart.
+/// Three significant digits, or a whole number with thousands separators.
 pub fn number(value: f64) -> String {
     let size = value.abs();
     if size < 99.95 && value.fract() != 0.0 {
@@ -20,8 +20,8 @@ pub fn parameters(hop: &Hop) -> BTreeSet<String> {
     let all = || hop.sessions.iter().map(|session| &session.negotiated);
     // A resumed TLS 1.2 session has no key exchange of its own.
     let any_exchange = all().any(|tls| tls.group != "none");
-    let telling = all().filter(|tls| tls.group != "none" || !any_exchange);
-    telling
+    let shown = all().filter(|tls| tls.group != "none" || !any_exchange);
+    shown
         .map(|tls| format!("TLS {} {} {}", tls.version, tls.cipher, tls.group))
         .collect()
 }
@@ -54,7 +54,7 @@ pub fn conditions(report: &Report) -> Vec<String> {
                 .map(|count| format!("warm connections: {count}")),
         );
         lines.push(format!("Stack: {}", parts.join(", ")));
-        let Placement {
+        let Affinity {
             load_generator,
             proxy,
             backend,
@@ -66,8 +66,8 @@ pub fn conditions(report: &Report) -> Vec<String> {
     load.extend(
         (settings.streams > 1).then(|| format!("HTTP/2 streams on each: {}", settings.streams)),
     );
-    let length = number(settings.turn_ms);
-    if report.knees.is_empty() {
+    let length = number(settings.trial_ms);
+    if report.capacities.is_empty() {
         load.push(settings.rate.map_or("closed loop".into(), |rate| {
             format!("open loop at {} requests a second", number(rate))
         }));

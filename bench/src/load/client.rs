@@ -1,4 +1,4 @@
-//! Reaching a server: TCP, TLS, and the chosen version of HTTP.
+//! Connects to a server: TCP, TLS, and the chosen version of HTTP.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::failure::Failure;
-use super::request::{Body, Reply, Request};
+use super::request::{Body, Request, ResponseInfo};
 use super::{http1, http2};
 use crate::workload::{Handshake, Http};
 
@@ -28,7 +28,7 @@ pub struct Endpoint {
 }
 
 /// One answer, whatever its status.
-pub struct Fetched {
+pub struct Response {
     pub status: u16,
     pub body: Body,
     pub session: Option<Session>,
@@ -45,13 +45,13 @@ impl Endpoint {
         http: Http,
         request: &Request,
         timeout: Duration,
-    ) -> Result<Fetched, Failure> {
+    ) -> Result<Response, Failure> {
         let exchange = async {
             let (mut connection, session) = self.dialer(http, Handshake::Full).dial().await?;
-            let mut body = Body::new(true);
+            let mut body = Body::buffered();
             let reply = connection.get(request, &mut body).await?;
             connection.close().await;
-            Ok(Fetched {
+            Ok(Response {
                 status: reply.status,
                 body,
                 session,
@@ -62,14 +62,14 @@ impl Endpoint {
             .unwrap_or(Err(Failure::Timeout))
     }
 
-    /// Each dialer has its own tickets, so that none runs out because another took the last.
+    /// Each dialer has its own tickets, so that none finds its last ticket taken by another.
     /// Only `Handshake::Resumed` has any, so a "new" connection is never resumed by accident.
     pub(super) fn dialer(&self, http: Http, handshake: Handshake) -> Dialer {
         let tls = self.tls.clone().map(|(mut config, name)| {
             config.alpn_protocols = vec![http.alpn().to_vec()];
             config.resumption = match handshake {
                 Handshake::Resumed => Resumption::in_memory_sessions(32),
-                Handshake::Kept | Handshake::Full => Resumption::disabled(),
+                Handshake::KeepAlive | Handshake::Full => Resumption::disabled(),
             };
             (TlsConnector::from(Arc::new(config)), name)
         });
@@ -95,7 +95,7 @@ impl Dialer {
         socket.set_nodelay(true)?;
         let socket = BufReader::with_capacity(READ_AHEAD, socket);
         let Some((connector, name)) = &self.tls else {
-            return Ok((self.speak(Box::new(socket)).await?, None));
+            return Ok((self.start_http(Box::new(socket)).await?, None));
         };
         let stream = connector
             .connect(name.clone(), socket)
@@ -109,10 +109,10 @@ impl Dialer {
             negotiated: Negotiated::of(tls),
             certificate: tls.peer_certificates().and_then(<[_]>::first).cloned(),
         };
-        Ok((self.speak(Box::new(stream)).await?, Some(session)))
+        Ok((self.start_http(Box::new(stream)).await?, Some(session)))
     }
 
-    async fn speak(&self, stream: Box<dyn Stream>) -> Result<Connection, Failure> {
+    async fn start_http(&self, stream: Box<dyn Stream>) -> Result<Connection, Failure> {
         Ok(match self.http {
             Http::One => Connection::One(http1::Connection::new(stream)),
             Http::Two => Connection::Two(http2::Connection::open(stream).await?),
@@ -129,7 +129,11 @@ pub(super) enum Connection {
 }
 
 impl Connection {
-    pub async fn get(&mut self, request: &Request, body: &mut Body) -> Result<Reply, Failure> {
+    pub async fn get(
+        &mut self,
+        request: &Request,
+        body: &mut Body,
+    ) -> Result<ResponseInfo, Failure> {
         match self {
             Self::One(connection) => connection.get(&request.http1, body).await,
             Self::Two(connection) => connection.get(&request.uri, body).await,

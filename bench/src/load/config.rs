@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::workload::{Handshake, Http};
 
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct LoadConfig {
     pub http: Http,
     pub handshake: Handshake,
     pub connections: usize,
@@ -14,13 +14,13 @@ pub struct Shape {
     pub timeout: Duration,
 }
 
-impl Shape {
-    pub fn lanes(&self) -> usize {
-        self.connections * self.lanes_per_line()
+impl LoadConfig {
+    pub fn concurrency(&self) -> usize {
+        self.connections * self.users_per_client()
     }
 
-    pub(super) fn lanes_per_line(&self) -> usize {
-        if (self.http, self.handshake) == (Http::Two, Handshake::Kept) {
+    pub(super) fn users_per_client(&self) -> usize {
+        if (self.http, self.handshake) == (Http::Two, Handshake::KeepAlive) {
             self.streams
         } else {
             1

@@ -14,16 +14,16 @@ pub enum Failure {
     #[error("closed the connection before the answer was complete")]
     Closed,
     /// A graceful GOAWAY, which promises that the request was not acted on.
-    #[error("retired the connection")]
-    Retired,
-    #[error("broke HTTP: {0}")]
+    #[error("closed the connection with GOAWAY")]
+    GoAway,
+    #[error("sent invalid HTTP: {0}")]
     Protocol(String),
     #[error("did not answer within --timeout")]
     Timeout,
     #[error("answered with status {0}")]
     Status(u16),
     #[error(
-        "sent a body that differs from its first; if it may, name text that it holds with --expect"
+        "sent a body that differs from its first; if it may, name text that it contains with --expect"
     )]
     OtherBody,
     #[error("sent a body without the text of --expect")]

@@ -1,14 +1,14 @@
-//! One HTTP/1.1 exchange. The body is checked where it lies in the stream's buffer.
+//! One HTTP/1.1 exchange. The body is checked in place in the stream's buffer.
 
 use std::time::Instant;
 
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::failure::Failure;
-use super::request::{Body, Reply};
+use super::request::{Body, ResponseInfo};
 
-const LONGEST_HEAD: usize = 64 << 10;
-const MOST_HEADERS: usize = 128;
+const MAX_HEAD_BYTES: usize = 64 << 10;
+const MAX_HEADERS: usize = 128;
 
 pub struct Connection<S> {
     stream: S,
@@ -35,24 +35,24 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Connection<S> {
         }
     }
 
-    pub async fn get(&mut self, request: &[u8], body: &mut Body) -> Result<Reply, Failure> {
+    pub async fn get(&mut self, request: &[u8], body: &mut Body) -> Result<ResponseInfo, Failure> {
         self.stream.write_all(request).await?;
         self.stream.flush().await?;
         self.stream.fill_buf().await?;
         let first_byte = Instant::now();
 
         let head = loop {
-            let head = Head::parse(self.section().await?)?;
+            let head = Head::parse(self.read_headers().await?)?;
             if head.status >= 200 {
                 break head;
             }
         };
         match head.framing {
-            Framing::Length(length) => self.exactly(length, body).await?,
+            Framing::Length(length) => self.read_exact(length, body).await?,
             Framing::Chunked => self.chunks(body).await?,
-            Framing::UntilClose => while self.some(u64::MAX, body).await? > 0 {},
+            Framing::UntilClose => while self.read_some(u64::MAX, body).await? > 0 {},
         }
-        Ok(Reply {
+        Ok(ResponseInfo {
             status: head.status,
             first_byte,
             reusable: head.keep_alive,
@@ -72,18 +72,18 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Connection<S> {
                 return Err(Failure::Protocol("a chunk has no valid size".into()));
             };
             if length == 0 {
-                return self.section().await.map(drop);
+                return self.read_headers().await.map(drop);
             }
-            self.exactly(length, body).await?;
+            self.read_exact(length, body).await?;
             if self.line().await? != b"\r\n" {
                 return Err(Failure::Protocol("a chunk is longer than its size".into()));
             }
         }
     }
 
-    async fn exactly(&mut self, mut length: u64, body: &mut Body) -> Result<(), Failure> {
+    async fn read_exact(&mut self, mut length: u64, body: &mut Body) -> Result<(), Failure> {
         while length > 0 {
-            match self.some(length, body).await? {
+            match self.read_some(length, body).await? {
                 0 => return Err(Failure::Closed),
                 taken => length -= taken,
             }
@@ -91,16 +91,16 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Connection<S> {
         Ok(())
     }
 
-    async fn some(&mut self, most: u64, body: &mut Body) -> Result<u64, Failure> {
+    async fn read_some(&mut self, limit: u64, body: &mut Body) -> Result<u64, Failure> {
         let bytes = self.stream.fill_buf().await?;
-        let taken = most.min(bytes.len() as u64);
+        let taken = limit.min(bytes.len() as u64);
         body.add(&bytes[..taken as usize]);
         self.stream.consume(taken as usize);
         Ok(taken)
     }
 
     /// Lines up to an empty one: a head, or trailers.
-    async fn section(&mut self) -> Result<&[u8], Failure> {
+    async fn read_headers(&mut self) -> Result<&[u8], Failure> {
         self.lines.clear();
         while !matches!(self.line().await?, b"\r\n" | b"\n") {}
         Ok(&self.lines)
@@ -108,11 +108,11 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Connection<S> {
 
     async fn line(&mut self) -> Result<&[u8], Failure> {
         let start = self.lines.len();
-        let mut stream = (&mut self.stream).take((LONGEST_HEAD - start) as u64);
+        let mut stream = (&mut self.stream).take((MAX_HEAD_BYTES - start) as u64);
         stream.read_until(b'\n', &mut self.lines).await?;
         match &self.lines[start..] {
             line @ [.., b'\n'] => Ok(line),
-            _ if self.lines.len() == LONGEST_HEAD => {
+            _ if self.lines.len() == MAX_HEAD_BYTES => {
                 Err(Failure::Protocol("the head is over 64 KiB".into()))
             }
             _ => Err(Failure::Closed),
@@ -122,7 +122,7 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Connection<S> {
 
 impl Head {
     fn parse(bytes: &[u8]) -> Result<Self, Failure> {
-        let mut headers = [const { std::mem::MaybeUninit::uninit() }; MOST_HEADERS];
+        let mut headers = [const { std::mem::MaybeUninit::uninit() }; MAX_HEADERS];
         let mut response = httparse::Response::new(&mut []);
         httparse::ParserConfig::default()
             .parse_response_with_uninit_headers(&mut response, bytes, &mut headers)
@@ -138,7 +138,7 @@ impl Head {
                 .find(|header| header.name.eq_ignore_ascii_case(name));
             found.and_then(|header| str::from_utf8(header.value).ok())
         };
-        let lists = |name, token: &str| {
+        let has_token = |name, token: &str| {
             header(name).is_some_and(|list| {
                 list.split(',')
                     .any(|item| item.trim().eq_ignore_ascii_case(token))
@@ -146,7 +146,7 @@ impl Head {
         };
         let framing = if matches!(status, 204 | 304) {
             Framing::Length(0)
-        } else if lists("transfer-encoding", "chunked") {
+        } else if has_token("transfer-encoding", "chunked") {
             Framing::Chunked
         } else if let Some(length) = header("content-length") {
             Framing::Length(
@@ -158,8 +158,8 @@ impl Head {
             Framing::UntilClose
         };
         let offered = match response.version {
-            Some(0) => lists("connection", "keep-alive"),
-            _ => !lists("connection", "close"),
+            Some(0) => has_token("connection", "keep-alive"),
+            _ => !has_token("connection", "close"),
         };
         Ok(Self {
             status,
@@ -172,15 +172,15 @@ impl Head {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
+
     use tokio::io::BufReader;
 
     use super::*;
 
     /// Reads `wire` as it would arrive in pieces of `piece` bytes.
-    fn read(wire: &[u8], piece: usize) -> Result<(Reply, Vec<u8>), Failure> {
+    fn read(wire: &[u8], piece: usize) -> Result<(ResponseInfo, Vec<u8>), Failure> {
         let stream = tokio::io::join(BufReader::with_capacity(piece, wire), tokio::io::sink());
-        let mut body = Body::new(true);
+        let mut body = Body::buffered();
         let runtime = tokio::runtime::Builder::new_current_thread()
             .build()
             .unwrap();
@@ -208,7 +208,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(seed::proptest(256))]
 
         #[test]
         fn a_body_is_the_same_however_it_arrives(chunks in chunks(), chunked: bool, piece in 1..100usize) {

@@ -7,7 +7,7 @@ use h2::client::SendRequest;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::failure::Failure;
-use super::request::{Body, Reply};
+use super::request::{Body, ResponseInfo};
 
 /// Large enough that flow control never holds the server back.
 const WINDOW: u32 = 1 << 30;
@@ -32,24 +32,24 @@ impl Connection {
         Ok(Self(sender))
     }
 
-    pub async fn get(&mut self, uri: &http::Uri, body: &mut Body) -> Result<Reply, Failure> {
+    pub async fn get(&mut self, uri: &http::Uri, body: &mut Body) -> Result<ResponseInfo, Failure> {
         let mut request = http::Request::new(());
         *request.uri_mut() = uri.clone();
         std::future::poll_fn(|context| self.0.poll_ready(context)).await?;
         let (head, mut stream) = self.0.send_request(request, true)?.0.await?.into_parts();
         let first_byte = Instant::now();
-        let mut held = 0;
+        let mut unreleased = 0;
         while let Some(bytes) = stream.data().await.transpose()? {
             body.add(&bytes);
             // Dropping the stream gives back its share of the window, so only a long body need do it.
-            held += bytes.len();
-            if held >= RELEASE_EVERY {
+            unreleased += bytes.len();
+            if unreleased >= RELEASE_EVERY {
                 stream
                     .flow_control()
-                    .release_capacity(std::mem::take(&mut held))?;
+                    .release_capacity(std::mem::take(&mut unreleased))?;
             }
         }
-        Ok(Reply {
+        Ok(ResponseInfo {
             status: head.status.as_u16(),
             first_byte,
             reusable: true,
@@ -60,7 +60,7 @@ impl Connection {
 impl From<h2::Error> for Failure {
     fn from(error: h2::Error) -> Self {
         if error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR) {
-            return Self::Retired;
+            return Self::GoAway;
         }
         let text = error.to_string();
         error.into_io().map_or(Self::Protocol(text), Self::from)

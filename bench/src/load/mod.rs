@@ -1,4 +1,4 @@
-//! The load generator: lanes that each keep one request in flight, on a schedule.
+//! The load generator: virtual users that each keep one request in flight, on a schedule.
 
 mod client;
 mod config;
@@ -16,25 +16,25 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures_util::future::try_join_all;
 
-pub use client::{Endpoint, Fetched};
-pub use config::Shape;
+pub use client::{Endpoint, Response};
+pub use config::LoadConfig;
 pub use failure::Failure;
-pub use request::{Body, Request, Script};
-pub use schedule::Pace;
-pub use totals::{Sessions, Tally, add_sessions};
+pub use request::{Body, Request, RequestSet};
+pub use schedule::LoadModel;
+pub use totals::{HandshakeCounts, Totals, add_handshakes};
 
 use crate::worker::Worker;
 use crate::workload::Handshake;
 use schedule::Schedule;
-use user::{Lane, Line};
+use user::{Client, VirtualUser};
 
-/// Connections opened at once before a turn, to stay within listen queues and handshake limits.
+/// Connections opened at once before a trial, to stay within listen queues and handshake limits.
 const OPENING_BATCH: usize = 64;
 
-/// Lanes that are ready to send, each crew on its own worker.
+/// Virtual users that are ready to send, grouped by worker.
 pub struct Load<'a> {
     workers: &'a [Worker],
-    crews: Vec<Vec<Lane>>,
+    users_by_worker: Vec<Vec<VirtualUser>>,
 }
 
 impl<'a> Load<'a> {
@@ -43,73 +43,72 @@ impl<'a> Load<'a> {
     pub async fn open(
         workers: &'a [Worker],
         endpoint: &Endpoint,
-        script: &Script,
-        shape: Shape,
-    ) -> Result<(Self, Sessions)> {
-        let nobody = || workers.iter().map(|_| Vec::new()).collect();
+        requests: &RequestSet,
+        config: LoadConfig,
+    ) -> Result<(Self, HandshakeCounts)> {
+        let no_users = || workers.iter().map(|_| Vec::new()).collect();
         let mut load = Self {
             workers,
-            crews: nobody(),
+            users_by_worker: no_users(),
         };
-        let mut opening = Tally::default();
-        for first in (0..shape.connections).step_by(OPENING_BATCH) {
+        let mut opening = Totals::default();
+        for first in (0..config.connections).step_by(OPENING_BATCH) {
             let mut batch = Self {
                 workers,
-                crews: nobody(),
+                users_by_worker: no_users(),
             };
-            for number in first..shape.connections.min(first + OPENING_BATCH) {
-                let line = Line::new(endpoint, script, shape);
-                let lanes =
-                    (0..shape.lanes_per_line()).map(|stream| Lane::new(&line, number * 7 + stream));
-                batch.crews[number % workers.len()].extend(lanes);
+            for number in first..config.connections.min(first + OPENING_BATCH) {
+                let client = Client::new(endpoint, requests, config);
+                let streams = (0..config.users_per_client())
+                    .map(|stream| VirtualUser::new(&client, number * 7 + stream));
+                batch.users_by_worker[number % workers.len()].extend(streams);
             }
-            if shape.handshake != Handshake::Full {
-                opening.add(&batch.run(Pace::Closed(Duration::ZERO)).await?);
+            if config.handshake != Handshake::Full {
+                opening.add(&batch.run(LoadModel::Closed(Duration::ZERO)).await?);
             }
-            for (crew, lanes) in load.crews.iter_mut().zip(batch.crews) {
-                crew.extend(lanes);
+            for (users, opened) in load.users_by_worker.iter_mut().zip(batch.users_by_worker) {
+                users.extend(opened);
             }
         }
         Ok((load, opening.sessions))
     }
 
     /// Returns when every request that fell due has been answered or has failed.
-    pub async fn run(&mut self, pace: Pace) -> Result<Tally> {
-        let schedule = Arc::new(Schedule::new(Instant::now(), pace));
-        let crews = self.workers.iter().zip(self.crews.drain(..));
-        let running = crews.map(|(worker, crew)| worker.spawn(drive(crew, schedule.clone())));
-        let (mut total, mut worked) = (Tally::default(), Vec::new());
+    pub async fn run(&mut self, model: LoadModel) -> Result<Totals> {
+        let schedule = Arc::new(Schedule::new(Instant::now(), model));
+        let users_by_worker = self.workers.iter().zip(self.users_by_worker.drain(..));
+        let running =
+            users_by_worker.map(|(worker, users)| worker.spawn(run_users(users, schedule.clone())));
+        let mut total = Totals::default();
+        let mut busy_times = Vec::new();
         for finished in try_join_all(running).await? {
-            let (crew, tally) = finished?;
-            worked.extend(
-                crew.iter()
-                    .map(|lane| lane.idle_since.saturating_duration_since(schedule.start)),
-            );
-            total.add(&tally);
-            self.crews.push(crew);
+            let (users, totals) = finished?;
+            let idle_since = users.iter().map(|user| user.idle_since);
+            busy_times.extend(idle_since.map(|at| at.saturating_duration_since(schedule.start)));
+            total.add(&totals);
+            self.users_by_worker.push(users);
         }
-        total.span = schedule.span(&worked, total.last_byte.least());
+        total.span = schedule.span(&busy_times, total.last_byte.min());
         Ok(total)
     }
 
     pub async fn close(self) -> Result<()> {
-        let crews = self.workers.iter().zip(self.crews);
-        let closing = crews
-            .flat_map(|(worker, crew)| crew.into_iter().map(|lane| worker.spawn(lane.close())));
+        let users_by_worker = self.workers.iter().zip(self.users_by_worker);
+        let closing = users_by_worker
+            .flat_map(|(worker, users)| users.into_iter().map(|user| worker.spawn(user.close())));
         try_join_all(closing).await?;
         Ok(())
     }
 }
 
-async fn drive(crew: Vec<Lane>, schedule: Arc<Schedule>) -> Result<(Vec<Lane>, Tally)> {
-    let tally = Arc::new(Mutex::new(Tally::default()));
-    let lanes = crew
-        .into_iter()
-        .map(|lane| tokio::spawn(lane.run(schedule.clone(), tally.clone())));
-    let crew = try_join_all(lanes)
-        .await?
-        .into_iter()
-        .collect::<Result<_>>()?;
-    let tally = std::mem::take(&mut *tally.lock().unwrap_or_else(PoisonError::into_inner));
-    Ok((crew, tally))
+async fn run_users(
+    users: Vec<VirtualUser>,
+    schedule: Arc<Schedule>,
+) -> Result<(Vec<VirtualUser>, Totals)> {
+    let totals = Arc::new(Mutex::new(Totals::default()));
+    let spawn = |user: VirtualUser| tokio::spawn(user.run(schedule.clone(), totals.clone()));
+    let finished = try_join_all(users.into_iter().map(spawn)).await?;
+    let users = finished.into_iter().collect::<Result<_>>()?;
+    let totals = std::mem::take(&mut *totals.lock().unwrap_or_else(PoisonError::into_inner));
+    Ok((users, totals))
 }

@@ -7,11 +7,11 @@ use memchr::memmem;
 
 use super::failure::Failure;
 
-/// The most of a body that is held to be searched or shown.
-const MOST_KEPT: usize = 64 << 20;
+/// The most of a body that is buffered to be searched or shown.
+const MAX_BUFFERED_BYTES: usize = 64 << 20;
 
-/// The requests that lanes go through in turn.
-pub type Script = Arc<[Request]>;
+/// The requests that each user cycles through.
+pub type RequestSet = Arc<[Request]>;
 
 pub struct Request {
     pub(super) uri: http::Uri,
@@ -26,7 +26,7 @@ enum Expected {
 }
 
 impl Request {
-    /// Its answers must hold `text`, or, without one, match the first of them.
+    /// Its answers must contain `text`, or, without one, match the first of them.
     pub fn new(uri: http::Uri, text: Option<String>) -> Self {
         let target = uri.path_and_query().map_or("/", |target| target.as_str());
         let host = uri.authority().map_or("", |host| host.as_str());
@@ -37,8 +37,11 @@ impl Request {
         }
     }
 
-    pub(super) fn needs_bytes(&self) -> bool {
-        matches!(self.expected, Expected::Containing(_))
+    pub(super) fn empty_body(&self) -> Body {
+        match self.expected {
+            Expected::Same(_) => Body::default(),
+            Expected::Containing(_) => Body::buffered(),
+        }
     }
 
     pub fn check(&self, body: &Body) -> Result<(), Failure> {
@@ -56,24 +59,25 @@ impl Request {
     }
 }
 
-/// A length and a sum of bytes. The sum ignores order, because SKUs are answered as they land.
+/// A length and a sum of bytes. The sum ignores order, because SKUs are answered in any order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Fingerprint {
     pub length: u64,
     sum: u8,
 }
 
-/// A body as it streams past.
+/// A response body. By default only its fingerprint is kept.
+#[derive(Default)]
 pub struct Body {
     pub fingerprint: Fingerprint,
-    kept: Option<Vec<u8>>,
+    buffer: Option<Vec<u8>>,
 }
 
 impl Body {
-    pub fn new(keep_bytes: bool) -> Self {
+    pub fn buffered() -> Self {
         Self {
             fingerprint: Fingerprint::default(),
-            kept: keep_bytes.then(Vec::new),
+            buffer: Some(Vec::new()),
         }
     }
 
@@ -81,19 +85,23 @@ impl Body {
         let Fingerprint { length, sum } = &mut self.fingerprint;
         *length += bytes.len() as u64;
         *sum = bytes.iter().fold(*sum, |sum, byte| sum.wrapping_add(*byte));
-        if let Some(kept) = self.kept.as_mut().filter(|kept| kept.len() < MOST_KEPT) {
-            kept.extend_from_slice(bytes);
+        if let Some(buffer) = self
+            .buffer
+            .as_mut()
+            .filter(|buffer| buffer.len() < MAX_BUFFERED_BYTES)
+        {
+            buffer.extend_from_slice(bytes);
         }
     }
 
     pub fn bytes(&self) -> &[u8] {
-        self.kept.as_deref().unwrap_or_default()
+        self.buffer.as_deref().unwrap_or_default()
     }
 }
 
 /// The status and timing of a complete answer.
 #[derive(Debug)]
-pub struct Reply {
+pub struct ResponseInfo {
     pub status: u16,
     pub first_byte: Instant,
     pub reusable: bool,

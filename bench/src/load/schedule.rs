@@ -3,22 +3,22 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-/// Shared by all lanes: whichever is free takes the next request.
+/// Shared by all users: whichever is free takes the next request.
 pub struct Schedule {
     pub start: Instant,
-    pace: Pace,
+    model: LoadModel,
     taken: AtomicU64,
 }
 
 #[derive(Clone, Copy)]
-pub enum Pace {
-    /// Closed loop: a lane's next request is due when its last one ends. Each lane sends at least one.
+pub enum LoadModel {
+    /// Closed loop: a user's next request is due when its last one ends. Each user sends at least one.
     Closed(Duration),
     /// Open loop: this many requests a second fall due, whatever became of the earlier ones.
     Open(Duration, f64),
 }
 
-impl Pace {
+impl LoadModel {
     /// The same load for a fifth of the time, which fills caches and pools and is not counted.
     pub fn warm_up(self) -> Self {
         match self {
@@ -29,19 +29,19 @@ impl Pace {
 }
 
 impl Schedule {
-    pub fn new(start: Instant, pace: Pace) -> Self {
+    pub fn new(start: Instant, model: LoadModel) -> Self {
         Self {
             start,
-            pace,
+            model,
             taken: AtomicU64::new(0),
         }
     }
 
-    /// For a lane that is free at `now`, and has or has not sent anything yet.
-    pub fn next(&self, now: Instant, has_sent: bool) -> Option<Instant> {
-        match self.pace {
-            Pace::Closed(length) => (!has_sent || now < self.start + length).then_some(now),
-            Pace::Open(length, rate) => {
+    /// For a user that is free at `now`, and has sent `sent` requests.
+    pub fn next(&self, now: Instant, sent: u64) -> Option<Instant> {
+        match self.model {
+            LoadModel::Closed(length) => (sent == 0 || now < self.start + length).then_some(now),
+            LoadModel::Open(length, rate) => {
                 let offset = self.taken.fetch_add(1, Ordering::Relaxed) as f64 / rate;
                 (offset < length.as_secs_f64())
                     .then(|| self.start + Duration::from_secs_f64(offset))
@@ -49,18 +49,18 @@ impl Schedule {
         }
     }
 
-    /// The time to divide by for a rate, from how long each lane worked and the quickest answer.
-    pub fn span(&self, lanes: &[Duration], quickest: Duration) -> Duration {
-        match self.pace {
-            // The longest would count the end, where only a few lanes are still waiting.
-            Pace::Closed(_) => lanes.iter().sum::<Duration>() / lanes.len() as u32,
-            Pace::Open(length, rate) => {
+    /// The time to divide by for a rate, from each user's busy time and the lowest latency.
+    pub fn span(&self, busy_times: &[Duration], min_latency: Duration) -> Duration {
+        match self.model {
+            // The mean, because the maximum would include the tail in which few users are active.
+            LoadModel::Closed(_) => busy_times.iter().sum::<Duration>() / busy_times.len() as u32,
+            LoadModel::Open(length, rate) => {
                 let scheduled =
                     Duration::from_secs_f64((length.as_secs_f64() * rate).ceil() / rate);
-                // A distant server that keeps up ends late too, by its latency.
-                lanes
+                // Latency is subtracted, so that a distant server that keeps up shows the full rate.
+                busy_times
                     .iter()
-                    .map(|worked| worked.saturating_sub(quickest))
+                    .map(|busy| busy.saturating_sub(min_latency))
                     .fold(scheduled, Duration::max)
             }
         }
@@ -76,8 +76,8 @@ mod tests {
     #[test]
     fn requests_of_an_open_loop_stay_due_through_a_stall() {
         let start = Instant::now();
-        let schedule = Schedule::new(start, Pace::Open(SECOND, 4.0));
-        let due = std::iter::from_fn(|| schedule.next(start + 5 * SECOND, true));
+        let schedule = Schedule::new(start, LoadModel::Open(SECOND, 4.0));
+        let due = std::iter::from_fn(|| schedule.next(start + 5 * SECOND, 1));
         assert_eq!(
             due.map(|due| (due - start).as_millis()).collect::<Vec<_>>(),
             [0, 250, 500, 750]
@@ -92,11 +92,11 @@ mod tests {
     #[test]
     fn a_closed_loop_ends_on_time() {
         let start = Instant::now();
-        let schedule = Schedule::new(start, Pace::Closed(SECOND));
+        let schedule = Schedule::new(start, LoadModel::Closed(SECOND));
         assert_eq!(
-            schedule.next(start + SECOND / 2, true),
+            schedule.next(start + SECOND / 2, 1),
             Some(start + SECOND / 2)
         );
-        assert_eq!(schedule.next(start + SECOND, true), None);
+        assert_eq!(schedule.next(start + SECOND, 1), None);
     }
 }

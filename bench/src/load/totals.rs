@@ -1,4 +1,4 @@
-//! What became of the requests.
+//! Counts the requests, their latencies and their errors.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,13 +6,13 @@ use std::time::Duration;
 use certs::Negotiated;
 use hdrhistogram::Histogram;
 
-/// A server that words each failure differently cannot grow the tally.
-const MOST_CAUSES: usize = 16;
+/// Bounds the memory when a server words each failure differently.
+const MAX_CAUSES: usize = 16;
 
-/// Handshakes, by what they agreed on.
-pub type Sessions = BTreeMap<Negotiated, u64>;
+/// Handshakes, by what they negotiated.
+pub type HandshakeCounts = BTreeMap<Negotiated, u64>;
 
-pub fn add_sessions(total: &mut Sessions, more: &Sessions) {
+pub fn add_handshakes(total: &mut HandshakeCounts, more: &HandshakeCounts) {
     for (session, count) in more {
         *total.entry(session.clone()).or_default() += count;
     }
@@ -20,16 +20,16 @@ pub fn add_sessions(total: &mut Sessions, more: &Sessions) {
 
 /// Only successes have a latency or count towards a rate.
 #[derive(Default)]
-pub struct Tally {
+pub struct Totals {
     pub first_byte: Latencies,
     pub last_byte: Latencies,
     pub body_bytes: u64,
     pub failures: BTreeMap<String, u64>,
-    pub sessions: Sessions,
+    pub sessions: HandshakeCounts,
     pub span: Duration,
 }
 
-impl Tally {
+impl Totals {
     pub fn successes(&self) -> u64 {
         self.last_byte.0.len()
     }
@@ -42,20 +42,25 @@ impl Tally {
         self.successes() as f64 / self.span.as_secs_f64().max(f64::MIN_POSITIVE)
     }
 
-    pub(super) fn succeed(&mut self, first_byte: Duration, last_byte: Duration, body_bytes: u64) {
+    pub(super) fn record_success(
+        &mut self,
+        first_byte: Duration,
+        last_byte: Duration,
+        body_bytes: u64,
+    ) {
         self.first_byte.record(first_byte);
         self.last_byte.record(last_byte);
         self.body_bytes += body_bytes;
     }
 
-    pub(super) fn fail(&mut self, mut cause: String, count: u64) {
-        if self.failures.len() >= MOST_CAUSES && !self.failures.contains_key(&cause) {
+    pub(super) fn record_failure(&mut self, mut cause: String, count: u64) {
+        if self.failures.len() >= MAX_CAUSES && !self.failures.contains_key(&cause) {
             cause = "failed in some other way".into();
         }
         *self.failures.entry(cause).or_default() += count;
     }
 
-    pub(super) fn count_sessions(&mut self, sessions: impl Iterator<Item = Negotiated>) {
+    pub(super) fn record_handshakes(&mut self, sessions: impl Iterator<Item = Negotiated>) {
         sessions.for_each(|session| *self.sessions.entry(session).or_default() += 1);
     }
 
@@ -65,9 +70,9 @@ impl Tally {
         self.body_bytes += other.body_bytes;
         self.span += other.span;
         for (cause, count) in &other.failures {
-            self.fail(cause.clone(), *count);
+            self.record_failure(cause.clone(), *count);
         }
-        add_sessions(&mut self.sessions, &other.sessions);
+        add_handshakes(&mut self.sessions, &other.sessions);
     }
 }
 
@@ -85,7 +90,7 @@ impl Latencies {
         self.0 += latency.as_nanos() as u64;
     }
 
-    pub(super) fn least(&self) -> Duration {
+    pub(super) fn min(&self) -> Duration {
         Duration::from_nanos(self.0.min())
     }
 

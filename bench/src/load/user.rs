@@ -1,4 +1,4 @@
-//! A request's life: wait until it is due, connect if need be, ask, check, count.
+//! A virtual user: waits until a request is due, connects if need be, sends it, and records the result.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -8,50 +8,50 @@ use certs::Negotiated;
 
 use super::client::{Connection, Dialer, Endpoint};
 use super::failure::Failure;
-use super::request::{Body, Reply, Request, Script};
-use super::{config::Shape, http2, schedule::Schedule, totals::Tally};
+use super::request::{Body, Request, RequestSet, ResponseInfo};
+use super::{config::LoadConfig, http2, schedule::Schedule, totals::Totals};
 use crate::timer::Timer;
 use crate::workload::Handshake;
 
-/// A server may close a connection that has been quiet this long without it being a fault.
+/// A server may close a connection that has been idle this long without it being a fault.
 const IDLE: Duration = Duration::from_secs(1);
 
-/// What the lanes of one connection share.
-pub struct Line {
+/// One of `--connections`. With HTTP/2, `--streams` users share it.
+pub struct Client {
     dialer: Dialer,
-    script: Script,
-    shape: Shape,
+    requests: RequestSet,
+    config: LoadConfig,
     /// The HTTP/2 connection in use, and how many there have been.
     multiplexed: tokio::sync::Mutex<(Option<http2::Connection>, u64)>,
 }
 
-impl Line {
-    pub fn new(endpoint: &Endpoint, script: &Script, shape: Shape) -> Arc<Self> {
+impl Client {
+    pub fn new(endpoint: &Endpoint, requests: &RequestSet, config: LoadConfig) -> Arc<Self> {
         Arc::new(Self {
-            dialer: endpoint.dialer(shape.http, shape.handshake),
-            script: script.clone(),
-            shape,
+            dialer: endpoint.dialer(config.http, config.handshake),
+            requests: requests.clone(),
+            config,
             multiplexed: Default::default(),
         })
     }
 }
 
-pub struct Lane {
-    line: Arc<Line>,
+pub struct VirtualUser {
+    client: Arc<Client>,
     connection: Option<Connection>,
-    /// Which of the line's HTTP/2 connections this lane used last.
+    /// Which of the client's HTTP/2 connections this user used last.
     generation: u64,
-    /// Handshakes that are not yet in a tally.
+    /// Handshakes that are not yet counted.
     sessions: Vec<Negotiated>,
     position: usize,
     timer: Timer,
     pub idle_since: Instant,
 }
 
-impl Lane {
-    pub fn new(line: &Arc<Line>, position: usize) -> Self {
+impl VirtualUser {
+    pub fn new(client: &Arc<Client>, position: usize) -> Self {
         Self {
-            line: line.clone(),
+            client: client.clone(),
             connection: None,
             generation: 0,
             sessions: Vec::new(),
@@ -61,10 +61,15 @@ impl Lane {
         }
     }
 
-    pub async fn run(mut self, schedule: Arc<Schedule>, tally: Arc<Mutex<Tally>>) -> Result<Self> {
-        let line = self.line.clone();
-        let (mut now, mut has_sent) = (Instant::now(), false);
-        while let Some(due) = schedule.next(now, has_sent) {
+    pub async fn run(
+        mut self,
+        schedule: Arc<Schedule>,
+        totals: Arc<Mutex<Totals>>,
+    ) -> Result<Self> {
+        let client = self.client.clone();
+        let mut now = Instant::now();
+        let mut sent = 0;
+        while let Some(due) = schedule.next(now, sent) {
             if due > now {
                 self.timer
                     .until(due)
@@ -72,17 +77,18 @@ impl Lane {
                     .context("the load generator cannot set a timer")?;
             }
             self.position += 1;
-            let request = &line.script[self.position % line.script.len()];
-            let mut body = Body::new(request.needs_bytes());
-            let deadline = due + line.shape.timeout;
+            let request = &client.requests[self.position % client.requests.len()];
+            let mut body = request.empty_body();
+            let deadline = due + client.config.timeout;
             let reply = if now < deadline {
-                tokio::time::timeout_at(deadline.into(), self.ask(request, &mut body, due))
+                tokio::time::timeout_at(deadline.into(), self.send(request, &mut body, due))
                     .await
                     .ok()
             } else {
                 None
             };
-            (now, has_sent) = (Instant::now(), true);
+            now = Instant::now();
+            sent += 1;
             self.idle_since = now;
 
             let first_byte =
@@ -93,17 +99,17 @@ impl Lane {
                         status => Err(Failure::Status(status)),
                     });
             {
-                let mut tally = tally.lock().unwrap_or_else(PoisonError::into_inner);
-                tally.count_sessions(self.sessions.drain(..));
+                let mut totals = totals.lock().unwrap_or_else(PoisonError::into_inner);
+                totals.record_handshakes(self.sessions.drain(..));
                 match first_byte {
                     Ok(first_byte) => {
-                        tally.succeed(first_byte - due, now - due, body.fingerprint.length)
+                        totals.record_success(first_byte - due, now - due, body.fingerprint.length)
                     }
-                    Err(failure) => tally.fail(failure.to_string(), 1),
+                    Err(failure) => totals.record_failure(failure.to_string(), 1),
                 }
             }
-            if line.shape.handshake != Handshake::Kept {
-                self.hang_up().await;
+            if client.config.handshake != Handshake::KeepAlive {
+                self.disconnect().await;
                 now = Instant::now();
             }
         }
@@ -111,16 +117,16 @@ impl Lane {
     }
 
     pub async fn close(mut self) {
-        self.hang_up().await;
+        self.disconnect().await;
     }
 
-    /// Asks again only where the server was entitled to end the connection without answering.
-    async fn ask(
+    /// Retries only after a graceful GOAWAY, or when the server had closed an idle connection.
+    async fn send(
         &mut self,
         request: &Request,
         body: &mut Body,
         due: Instant,
-    ) -> Result<Reply, Failure> {
+    ) -> Result<ResponseInfo, Failure> {
         let mut was_idle = self.connection.is_some() && due > self.idle_since + IDLE;
         loop {
             let mut connection = match self.connection.take() {
@@ -132,7 +138,7 @@ impl Lane {
                     self.connection = reply.reusable.then_some(connection);
                     return Ok(reply);
                 }
-                Err(Failure::Retired) if body.fingerprint.length == 0 => {}
+                Err(Failure::GoAway) if body.fingerprint.length == 0 => {}
                 Err(Failure::Closed) if was_idle && body.fingerprint.length == 0 => {
                     was_idle = false
                 }
@@ -141,20 +147,20 @@ impl Lane {
         }
     }
 
-    /// Joins the line's HTTP/2 connection, unless that is the one which just failed this lane.
+    /// Reuses the client's HTTP/2 connection, unless this user has just seen it fail.
     async fn connect(&mut self) -> Result<Connection, Failure> {
-        let mut multiplexed = self.line.multiplexed.lock().await;
+        let mut multiplexed = self.client.multiplexed.lock().await;
         if let (Some(shared), generation) = &*multiplexed
             && *generation != self.generation
         {
             self.generation = *generation;
             return Ok(Connection::Two(shared.clone()));
         }
-        let (connection, session) = self.line.dialer.dial().await?;
+        let (connection, session) = self.client.dialer.dial().await?;
         self.sessions
             .extend(session.map(|session| session.negotiated));
         if let Connection::Two(shared) = &connection
-            && self.line.shape.lanes_per_line() > 1
+            && self.client.config.users_per_client() > 1
         {
             self.generation = multiplexed.1 + 1;
             *multiplexed = (Some(shared.clone()), self.generation);
@@ -162,9 +168,9 @@ impl Lane {
         Ok(connection)
     }
 
-    async fn hang_up(&mut self) {
+    async fn disconnect(&mut self) {
         if let Some(connection) = self.connection.take() {
-            let _ = tokio::time::timeout(self.line.shape.timeout, connection.close()).await;
+            let _ = tokio::time::timeout(self.client.config.timeout, connection.close()).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What the flags add up to: the workloads, and the defaults that depend on several flags.
+//! The workloads, checks and defaults that depend on several flags.
 
 use std::time::Duration;
 
@@ -6,14 +6,14 @@ use anyhow::{Result, ensure};
 use certs::Policy;
 
 use super::values::Labelled;
-use super::{LoadOptions, MOST_LANES, Options, StackOptions};
-use crate::affinity::{self, Placement};
+use super::{LoadOptions, MAX_CONCURRENCY, Options, StackOptions};
+use crate::affinity::{self, Affinity};
 use crate::delay::RoundTrips;
-use crate::load::{Pace, Shape};
+use crate::load::{LoadConfig, LoadModel};
 use crate::procfs;
-use crate::workload::{Answer, Handshake, Http, Mode, Workload, name};
+use crate::workload::{AnswerSize, Handshake, Http, Mode, Workload, name};
 
-const DEFAULT_RUN: Duration = Duration::from_secs(110);
+const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(110);
 
 impl Options {
     /// What clap cannot check one flag at a time.
@@ -27,33 +27,33 @@ impl Options {
         let labels: Vec<String> = modes
             .chain(self.labelled().map(|named| named.label.clone()))
             .collect();
-        for (place, label) in labels.iter().enumerate() {
+        for (index, label) in labels.iter().enumerate() {
             ensure!(
-                !labels[..place].contains(label),
-                "two contenders have the label {label:?}; give each its own"
+                !labels[..index].contains(label),
+                "two candidates have the label {label:?}; give each its own"
             );
         }
-        let lanes = self
+        let concurrency = self
             .workloads()
             .into_iter()
-            .map(|workload| self.load.shape(workload).lanes());
+            .map(|workload| self.load.config(workload).concurrency());
         ensure!(
-            lanes.max() <= Some(MOST_LANES),
-            "--connections times --streams is over {MOST_LANES}"
+            concurrency.max() <= Some(MAX_CONCURRENCY),
+            "--connections times --streams is over {MAX_CONCURRENCY}"
         );
         let multiplexed = self
             .workloads()
             .iter()
-            .any(|w| (w.http, w.handshake) == (Http::Two, Handshake::Kept));
+            .any(|w| (w.http, w.handshake) == (Http::Two, Handshake::KeepAlive));
         ensure!(
             self.load.streams.is_none() || multiplexed,
             "--streams is for kept-alive HTTP/2; add --http 2"
         );
-        let [_, beyond @ ..] = self.load.round_trips().0;
+        let [_, later_hops @ ..] = self.load.round_trips().0;
         ensure!(
             self.urls.url.is_empty()
                 || !self.load.round_trips().hop(1).is_zero()
-                || beyond.iter().all(Duration::is_zero),
+                || later_hops.iter().all(Duration::is_zero),
             "with --url, --rtt can delay only hop 1; the other hops are inside the deployment"
         );
         Ok(())
@@ -73,12 +73,12 @@ impl Options {
             .min(self.load.connections())
     }
 
-    pub(crate) fn affinity(&self) -> Result<Placement> {
+    pub(crate) fn affinity(&self) -> Result<Affinity> {
         if self.stack.no_pin || !self.urls.url.is_empty() {
-            return Ok(Placement::default());
+            return Ok(Affinity::default());
         }
         let cpus = affinity::allowed()?;
-        Ok(Placement::among(
+        Ok(Affinity::among(
             &cpus,
             self.load_threads(),
             self.server_threads(),
@@ -98,28 +98,29 @@ impl Options {
             rtt,
             ..
         } = &self.load;
-        let as_it_comes = duration.is_none() && rounds.is_none() && rate.is_none() && rtt.is_none();
-        self.time_limit.or((as_it_comes
+        let has_default_load =
+            duration.is_none() && rounds.is_none() && rate.is_none() && rtt.is_none();
+        self.time_limit.or((has_default_load
             && self.stack.peer.is_empty()
             && self.has_default_workloads())
-        .then_some(DEFAULT_RUN))
+        .then_some(DEFAULT_TIME_LIMIT))
     }
 
     fn has_default_workloads(&self) -> bool {
         let LoadOptions {
             handshakes,
             http,
-            find_knee,
+            find_capacity,
             ..
         } = &self.load;
         self.urls.url.is_empty()
-            && !find_knee
+            && !find_capacity
             && handshakes.is_empty()
             && http.is_empty()
             && self.stack.answers.is_empty()
     }
 
-    /// Every combination of the workload flags. With none of them, a set that covers the ground.
+    /// Every combination of the workload flags. With none of them, a representative set.
     pub fn workloads(&self) -> Vec<Workload> {
         let LoadOptions {
             handshakes, http, ..
@@ -127,12 +128,12 @@ impl Options {
         let own_stack = self.urls.url.is_empty();
         if self.has_default_workloads() {
             let set = [
-                (Answer::Typical, Http::One, Handshake::Kept),
-                (Answer::Typical, Http::Two, Handshake::Kept),
-                (Answer::Small, Http::One, Handshake::Kept),
-                (Answer::Large, Http::One, Handshake::Kept),
-                (Answer::Small, Http::One, Handshake::Resumed),
-                (Answer::Small, Http::One, Handshake::Full),
+                (AnswerSize::Typical, Http::One, Handshake::KeepAlive),
+                (AnswerSize::Typical, Http::Two, Handshake::KeepAlive),
+                (AnswerSize::Small, Http::One, Handshake::KeepAlive),
+                (AnswerSize::Large, Http::One, Handshake::KeepAlive),
+                (AnswerSize::Small, Http::One, Handshake::Resumed),
+                (AnswerSize::Small, Http::One, Handshake::Full),
             ];
             return set
                 .map(|(answer, http, handshake)| Workload {
@@ -143,9 +144,9 @@ impl Options {
                 .into();
         }
         let mut all = Vec::new();
-        for answer in chosen(&self.stack.answers, &[Answer::Typical]) {
-            for http in chosen(http, &[Http::One]) {
-                for handshake in chosen(handshakes, &[Handshake::Kept]) {
+        for answer in distinct_or_default(&self.stack.answers, &[AnswerSize::Typical]) {
+            for http in distinct_or_default(http, &[Http::One]) {
+                for handshake in distinct_or_default(handshakes, &[Handshake::KeepAlive]) {
                     all.push(Workload {
                         answer: own_stack.then_some(answer),
                         http,
@@ -160,7 +161,7 @@ impl Options {
 
 impl StackOptions {
     pub fn modes(&self) -> Vec<Mode> {
-        chosen(&self.modes, clap::ValueEnum::value_variants())
+        distinct_or_default(&self.modes, clap::ValueEnum::value_variants())
     }
 }
 
@@ -182,26 +183,21 @@ impl LoadOptions {
 
     pub fn connections(&self) -> usize {
         self.connections
-            .unwrap_or(if self.find_knee { 128 } else { 16 })
+            .unwrap_or(if self.find_capacity { 128 } else { 16 })
     }
 
-    pub(crate) fn shape(
-        &self,
-        Workload {
-            http, handshake, ..
-        }: Workload,
-    ) -> Shape {
-        Shape {
-            http,
-            handshake,
+    pub(crate) fn config(&self, workload: Workload) -> LoadConfig {
+        LoadConfig {
+            http: workload.http,
+            handshake: workload.handshake,
             connections: self.connections(),
             streams: self.streams.unwrap_or(1),
             timeout: self.timeout(),
         }
     }
 
-    /// Many short turns follow a drifting machine best, but each must hold several requests.
-    fn shortest_turn(&self) -> Duration {
+    /// Many short trials cancel drift best, but each must last for several requests.
+    fn min_trial_duration(&self) -> Duration {
         let ten_requests = self
             .rate
             .map_or(Duration::ZERO, |rate| Duration::from_secs_f64(10.0 / rate));
@@ -212,39 +208,40 @@ impl LoadOptions {
 
     pub fn rounds(&self) -> usize {
         let fitting =
-            |total: Duration| (total.as_nanos() / self.shortest_turn().as_nanos()) as usize;
+            |total: Duration| (total.as_nanos() / self.min_trial_duration().as_nanos()) as usize;
         match (self.rounds, self.duration) {
-            _ if self.find_knee => 1,
+            _ if self.find_capacity => 1,
             (Some(rounds), _) => rounds,
             (None, Some(total)) => fitting(total).clamp(5, 20),
             (None, None) => fitting(Duration::from_secs(2)).clamp(10, 20),
         }
     }
 
-    /// The timed part of one turn, or of one step towards the knee.
-    pub fn turn(&self) -> Duration {
-        let usual =
-            Duration::from_millis(if self.find_knee { 500 } else { 2000 }) / self.rounds() as u32;
+    /// The timed part of one trial, or of one step of a capacity search.
+    pub fn trial_duration(&self) -> Duration {
+        let usual = Duration::from_millis(if self.find_capacity { 500 } else { 2000 })
+            / self.rounds() as u32;
         self.duration
-            .map_or(usual.max(self.shortest_turn()), |total| {
+            .map_or(usual.max(self.min_trial_duration()), |total| {
                 total / self.rounds() as u32
             })
     }
 
-    pub(crate) fn pace(&self) -> Pace {
-        self.rate.map_or(Pace::Closed(self.turn()), |rate| {
-            Pace::Open(self.turn(), rate)
-        })
+    pub(crate) fn model(&self) -> LoadModel {
+        self.rate
+            .map_or(LoadModel::Closed(self.trial_duration()), |rate| {
+                LoadModel::Open(self.trial_duration(), rate)
+            })
     }
 }
 
 /// The given values once each, or else the default ones.
-fn chosen<T: Copy + PartialEq>(given: &[T], default: &[T]) -> Vec<T> {
+fn distinct_or_default<T: Copy + PartialEq>(given: &[T], default: &[T]) -> Vec<T> {
     let values = if given.is_empty() { default } else { given };
     values
         .iter()
         .enumerate()
-        .filter(|(place, value)| !values[..*place].contains(value))
+        .filter(|(index, value)| !values[..*index].contains(value))
         .map(|(_, value)| *value)
         .collect()
 }

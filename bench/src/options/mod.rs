@@ -12,11 +12,11 @@ use certs::authority::KeyType;
 pub use values::Labelled;
 
 use crate::delay::RoundTrips;
-use crate::workload::{Answer, Handshake, Http, Mode};
+use crate::workload::{AnswerSize, Handshake, Http, Mode};
 use values::{count, duration, labelled, labelled_url, rate, size};
 
-const MOST_LANES: usize = 100_000;
-const MOST_ROUNDS: usize = 1000;
+const MAX_CONCURRENCY: usize = 100_000;
+const MAX_ROUNDS: usize = 1000;
 
 /// What to measure, and how.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -43,8 +43,8 @@ pub struct StackOptions {
     pub modes: Vec<Mode>,
     /// Answer sizes [default: typical, when another workload flag is given]
     #[arg(long, value_name = "SIZE,…", value_delimiter = ',', num_args = 1.., ignore_case = true)]
-    pub answers: Vec<Answer>,
-    /// One more contender: another proxy, run in front of the same backend
+    pub answers: Vec<AnswerSize>,
+    /// One more candidate: another proxy, run in front of the same backend
     ///
     /// {port}, {target_port}, {ca}, {cert}, {key}, {bundle} (certificate and key), {threads} and
     /// {folder} are filled in. {config:FILE} becomes a copy of FILE, filled in the same way.
@@ -96,7 +96,7 @@ pub struct UrlOptions {
     /// The name to ask for and verify, instead of each URL's host
     #[arg(long, value_name = "NAME", requires = "url")]
     pub server_name: Option<String>,
-    /// Text that each body must hold [default: each must match the first]
+    /// Text that each body must contain [default: each must match the first]
     #[arg(long, value_name = "TEXT", requires = "url")]
     pub expect: Option<String>,
     /// Permit http:// URLs
@@ -113,7 +113,7 @@ pub struct LoadOptions {
     #[arg(long, value_name = "VERSION,…", value_delimiter = ',', num_args = 1..)]
     pub http: Vec<Http>,
     /// Connections in use at once [default: 16; 128 with --find-knee]
-    #[arg(long, value_name = "N", value_parser = count(MOST_LANES))]
+    #[arg(long, value_name = "N", value_parser = count(MAX_CONCURRENCY))]
     pub connections: Option<usize>,
     /// Requests in flight on each kept-alive HTTP/2 connection [default: 1]
     #[arg(long, value_name = "N", value_parser = count(1000))]
@@ -121,15 +121,15 @@ pub struct LoadOptions {
     /// Open loop: requests a second, each timed from when it was due [default: a closed loop]
     #[arg(long, value_name = "N", value_parser = rate)]
     pub rate: Option<f64>,
-    /// Raise the rate, from --rate or 100, until p95 bends or errors begin; print a safe load
-    #[arg(long, conflicts_with = "rounds")]
-    pub find_knee: bool,
-    /// Timed load for each contender and workload, shared among the rounds [default: 2s]; with
+    /// Raise the rate, from --rate or 100, until p95 rises sharply or errors begin; print a safe load
+    #[arg(long = "find-knee", conflicts_with = "rounds")]
+    pub find_capacity: bool,
+    /// Timed load for each candidate and workload, shared among the rounds [default: 2s]; with
     /// --find-knee, for each step [default: 500ms]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub duration: Option<Duration>,
-    /// Turns that each contender takes [default: 20, or fewer where requests are slow]
-    #[arg(long, value_name = "N", value_parser = count(MOST_ROUNDS))]
+    /// Trials of each candidate [default: 20, or fewer where requests are slow]
+    #[arg(long, value_name = "N", value_parser = count(MAX_ROUNDS))]
     pub rounds: Option<usize>,
     /// A round trip to add to every hop, as in 10ms, or to some, as in hop1=30ms,hop2=1ms
     #[arg(long, value_name = "DURATION")]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 use service::units;
 
-const LONGEST: Duration = Duration::from_secs(24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug)]
 pub struct Labelled {
@@ -14,8 +14,8 @@ pub struct Labelled {
     pub value: String,
 }
 
-pub fn count(most: usize) -> RangedU64ValueParser<usize> {
-    (1..=most as u64).into()
+pub fn count(max: usize) -> RangedU64ValueParser<usize> {
+    (1..=max as u64).into()
 }
 
 pub fn rate(text: &str) -> Result<f64, String> {
@@ -25,7 +25,7 @@ pub fn rate(text: &str) -> Result<f64, String> {
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     let duration = units::duration(text)?;
-    let allowed = (Duration::from_millis(1)..=LONGEST).contains(&duration);
+    let allowed = (Duration::from_millis(1)..=MAX_DURATION).contains(&duration);
     allowed
         .then_some(duration)
         .ok_or_else(|| "it must be from 1ms to 24h".into())

@@ -1,147 +1,136 @@
-//! Starting a stack with a contender for each mode and each peer.
+//! Starting a stack with a candidate for each mode and each peer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
 use anyhow::{Result, anyhow};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use super::catalogue::Order;
-use super::{Catalogue, Entrance, Server, Stack};
-use crate::candidate::{Contender, LineUp};
-use crate::delay::Network;
-use crate::load::Script;
+use super::catalogue::SkuRequest;
+use super::{Catalogue, Deployment, Server, Stack};
+use crate::candidate::{Candidate, Candidates};
+use crate::delay::DelayRelay;
+use crate::load::RequestSet;
 use crate::options::{Labelled, Options};
-use crate::report::{Part, Placement};
-use crate::workload::{Answer, Http, Mode, name};
+use crate::report::{Affinity, Component, Transport};
+use crate::workload::{AnswerSize, Http, Mode, name};
 
 pub async fn start(
     options: &Options,
-    placement: &Placement,
+    affinity: &Affinity,
     catalogue: Option<Catalogue>,
-    network: &Network,
-) -> Result<(Stack, LineUp)> {
-    let mut stack = Stack::prepare(options, placement, catalogue)?;
-    stack.start_store(network).await?;
-    let backend = stack.start_backend(true).await?;
-    let scripts = scripts(&stack, &backend).await?;
+    relay: &DelayRelay,
+) -> Result<(Stack, Candidates)> {
+    let mut stack = Stack::prepare(options, affinity, catalogue)?;
+    stack.start_store(relay).await?;
+    let backend = stack.start_backend(Transport::Tls).await?;
+    let request_sets = request_sets(&stack, &backend).await?;
     let mut builder = Builder {
         stack,
-        network,
+        relay,
         backend,
-        scripts,
+        request_sets,
     };
 
-    let mut line_up = LineUp::default();
+    let mut candidates = Candidates::default();
     let modes = options.stack.modes();
     for &mode in &modes {
-        let entrance = builder.entrance(mode).await?;
-        line_up
-            .contenders
-            .push(builder.contender(name(&mode), &entrance).await?);
-        builder.stack.entrances.push(entrance);
+        let deployment = builder.deployment(mode).await?;
+        let candidate = builder.candidate(name(&mode), &deployment).await?;
+        candidates.all.push(candidate);
+        builder.stack.deployments.push(deployment);
     }
-    let place = |mode: Option<Mode>| modes.iter().position(|other| Some(*other) == mode);
-    let subject = place(Some(Mode::Reencrypt)).unwrap_or(modes.len() - 1);
+    let index_of = |mode: Option<Mode>| modes.iter().position(|other| Some(*other) == mode);
+    let subject = index_of(Some(Mode::Reencrypt)).unwrap_or(modes.len() - 1);
     let others = [Mode::Passthrough, Mode::Offload, Mode::Direct]
         .into_iter()
-        .filter_map(|mode| place(Some(mode)));
-    line_up.pairs = others
+        .filter_map(|mode| index_of(Some(mode)));
+    candidates.pairs = others
         .filter(|other| *other != subject)
         .map(|other| (subject, other))
         .collect();
 
+    let uses_http2 = options.workloads().iter().any(|w| w.http == Http::Two);
     for peer in &options.stack.peer {
-        let contender = builder.peer(peer).await?;
-        if !contender.speaks.contains(&Http::Two)
-            && options
-                .workloads()
-                .iter()
-                .any(|workload| workload.http == Http::Two)
-        {
-            line_up.caveats.push(format!(
-                "{} does not carry HTTP/2, and sat those workloads out.",
+        let candidate = builder.peer(peer).await?;
+        if uses_http2 && !candidate.http_versions.contains(&Http::Two) {
+            candidates.warnings.push(format!(
+                "{} does not carry HTTP/2, so it skipped those workloads.",
                 peer.label
             ));
         }
-        line_up.pairs.push((
-            place(contender.mode).unwrap_or(subject),
-            line_up.contenders.len(),
-        ));
-        line_up.contenders.push(contender);
+        let same_mode = index_of(candidate.mode).unwrap_or(subject);
+        candidates.pairs.push((same_mode, candidates.all.len()));
+        candidates.all.push(candidate);
     }
-    if !line_up.pairs.is_empty() && !options.load.find_knee {
-        let copy = builder.entrance(modes[subject]).await?;
-        line_up.add_control(
-            builder.contender("the control".into(), &copy).await?,
-            subject,
-        );
+    if !candidates.pairs.is_empty() && !options.load.find_capacity {
+        let copy = builder.deployment(modes[subject]).await?;
+        let control = builder.candidate("the control".into(), &copy).await?;
+        candidates.add_control(control, subject);
     }
-    Ok((builder.stack, line_up))
+    Ok((builder.stack, candidates))
 }
 
-/// Asks the backend each request once and reads the answer in full. Under load, every answer
-/// through every contender must then match it.
-async fn scripts(stack: &Stack, backend: &Server) -> Result<Vec<(Option<Answer>, Script)>> {
-    let mut answers: Vec<Answer> = stack
-        .options
-        .workloads()
-        .iter()
-        .filter_map(|workload| workload.answer)
-        .collect();
-    answers.sort();
-    answers.dedup();
-    let mut scripts = Vec::new();
+/// Sends each request to the backend once and verifies the answer. Under load, every answer
+/// through every candidate must then match it.
+async fn request_sets(
+    stack: &Stack,
+    backend: &Server,
+) -> Result<Vec<(Option<AnswerSize>, RequestSet)>> {
+    let workloads = stack.options.workloads();
+    let answers: BTreeSet<_> = workloads.iter().filter_map(|w| w.answer).collect();
+    let mut request_sets = Vec::new();
     for answer in answers {
-        let orders = stack.catalogue.orders(answer)?;
-        for order in &orders {
-            ask(stack, backend, Http::One, order)
+        let sku_requests = stack.catalogue.sku_requests(answer)?;
+        for sku_request in &sku_requests {
+            fetch_verified(stack, backend, Http::One, sku_request)
                 .await
                 .map_err(|error| anyhow!("the backend {error:#}"))?;
         }
-        scripts.push((
-            Some(answer),
-            orders.into_iter().map(|order| order.request).collect(),
-        ));
+        let requests = sku_requests.into_iter().map(|verified| verified.request);
+        request_sets.push((Some(answer), requests.collect()));
     }
-    Ok(scripts)
+    Ok(request_sets)
 }
 
 /// Returns the certificate that the client was shown.
-async fn ask(
+async fn fetch_verified(
     stack: &Stack,
     server: &Server,
     http: Http,
-    order: &Order<'_>,
+    sku_request: &SkuRequest<'_>,
 ) -> Result<Option<CertificateDer<'static>>> {
-    let fetched = stack.fetch(server.address, http, &order.request).await?;
-    order.verify(&fetched.body)?;
-    Ok(fetched.session.and_then(|session| session.certificate))
+    let response = stack
+        .fetch(server.address, http, &sku_request.request)
+        .await?;
+    sku_request.verify(&response.body)?;
+    Ok(response.session.and_then(|session| session.certificate))
 }
 
 struct Builder<'a> {
     stack: Stack,
-    network: &'a Network,
-    /// With TLS. Every contender but `offload` shares it.
+    relay: &'a DelayRelay,
+    /// With TLS. Every candidate but `offload` shares it.
     backend: Server,
-    scripts: Vec<(Option<Answer>, Script)>,
+    request_sets: Vec<(Option<AnswerSize>, RequestSet)>,
 }
 
 impl Builder<'_> {
-    async fn entrance(&mut self, mode: Mode) -> Result<Entrance> {
+    async fn deployment(&mut self, mode: Mode) -> Result<Deployment> {
         let backend = match mode {
-            Mode::Offload => self.stack.start_backend(false).await?,
+            Mode::Offload => self.stack.start_backend(Transport::Plaintext).await?,
             _ => self.backend.clone(),
         };
         let proxy = match mode {
             Mode::Direct => None,
             _ => Some(
                 self.stack
-                    .start_proxy(mode, self.hop(2, backend.address)?)
+                    .start_proxy(mode, self.delayed(2, backend.address)?)
                     .await?,
             ),
         };
-        Ok(Entrance {
+        Ok(Deployment {
             mode,
             proxy,
             backend,
@@ -149,85 +138,78 @@ impl Builder<'_> {
     }
 
     /// A peer that shows the client the backend's own certificate passes TLS through.
-    async fn peer(&mut self, peer: &Labelled) -> Result<Contender> {
-        let proxy = self
-            .stack
-            .start_peer(peer, self.hop(2, self.backend.address)?)
-            .await?;
-        let shown = self.try_out(&peer.label, &proxy, Http::One).await?;
-        let passes_through = shown
-            == Some(CertificateDer::from_pem_file(
-                self.stack.certs.cert("backend"),
-            )?);
-        let carries_http2 = self.try_out(&peer.label, &proxy, Http::Two).await.is_ok();
+    async fn peer(&mut self, peer: &Labelled) -> Result<Candidate> {
+        let target = self.delayed(2, self.backend.address)?;
+        let proxy = self.stack.start_peer(peer, target).await?;
+        let presented = self.smoke_test(&peer.label, &proxy, Http::One).await?;
+        let backend_cert = CertificateDer::from_pem_file(self.stack.certs.cert("backend"))?;
+        let carries_http2 = self
+            .smoke_test(&peer.label, &proxy, Http::Two)
+            .await
+            .is_ok();
 
-        let mode = if passes_through {
+        let mode = if presented == Some(backend_cert) {
             Mode::Passthrough
         } else {
             Mode::Reencrypt
         };
-        let entrance = Entrance {
+        let deployment = Deployment {
             mode,
             proxy: Some(proxy),
             backend: self.backend.clone(),
         };
-        let mut contender = self.contender(peer.label.clone(), &entrance).await?;
-        contender
-            .speaks
+        let mut candidate = self.candidate(peer.label.clone(), &deployment).await?;
+        candidate
+            .http_versions
             .retain(|http| *http == Http::One || carries_http2);
-        Ok(contender)
+        Ok(candidate)
     }
 
-    async fn contender(&self, label: String, entrance: &Entrance) -> Result<Contender> {
-        let Entrance {
+    async fn candidate(&self, label: String, deployment: &Deployment) -> Result<Candidate> {
+        let Deployment {
             mode,
             proxy,
             backend,
-        } = entrance;
-        self.try_out(&label, proxy.as_ref().unwrap_or(backend), Http::One)
+        } = deployment;
+        self.smoke_test(&label, proxy.as_ref().unwrap_or(backend), Http::One)
             .await?;
-        // A proxy that has answered has started its workers, so its family is complete now.
-        let mut parts = BTreeMap::from([(Part::Backend, backend.family.clone())]);
-        parts.extend(
-            proxy
-                .as_ref()
-                .map(|proxy| (Part::Proxy, proxy.family.now())),
-        );
-        parts.extend(
-            self.stack
-                .redis
-                .as_ref()
-                .map(|redis| (Part::Redis, redis.family.clone())),
-        );
-        let mut contender = Contender {
+        // A proxy that has answered has started its workers, so its process tree is complete now.
+        let mut components = BTreeMap::from([(Component::Backend, backend.tree.clone())]);
+        if let Some(proxy) = proxy {
+            components.insert(Component::Proxy, proxy.tree.rescan());
+        }
+        if let Some(redis) = &self.stack.redis {
+            components.insert(Component::Redis, redis.tree.clone());
+        }
+        let address = self.delayed(1, deployment.address())?;
+        let mut candidate = Candidate {
             label,
             mode: Some(*mode),
-            endpoint: self.stack.endpoint(self.hop(1, entrance.address())?)?,
-            scripts: self.scripts.clone(),
-            speaks: vec![Http::One, Http::Two],
-            parts,
+            endpoint: self.stack.endpoint(address)?,
+            request_sets: self.request_sets.clone(),
+            http_versions: vec![Http::One, Http::Two],
+            components,
             memory_at_rest: BTreeMap::new(),
             backend_admin: backend.admin,
         };
-        contender.memory_at_rest = contender.memory();
-        Ok(contender)
+        candidate.memory_at_rest = candidate.memory();
+        Ok(candidate)
     }
 
-    async fn try_out(
+    async fn smoke_test(
         &self,
         label: &str,
         server: &Server,
         http: Http,
     ) -> Result<Option<CertificateDer<'static>>> {
-        let order = Order::new(vec![&self.stack.catalogue.skus[0]])?;
-        ask(&self.stack, server, http, &order)
+        let sku_request = SkuRequest::new(vec![&self.stack.catalogue.skus[0]])?;
+        fetch_verified(&self.stack, server, http, &sku_request)
             .await
             .map_err(|error| anyhow!("{label} {error:#}"))
     }
 
-    fn hop(&self, number: usize, server: std::net::SocketAddr) -> Result<std::net::SocketAddr> {
-        Ok(self
-            .network
-            .link(server, self.stack.options.load.round_trips().hop(number))?)
+    fn delayed(&self, hop: usize, server: SocketAddr) -> Result<SocketAddr> {
+        let round_trip = self.stack.options.load.round_trips().hop(hop);
+        Ok(self.relay.link(server, round_trip)?)
     }
 }

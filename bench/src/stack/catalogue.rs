@@ -8,28 +8,28 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::load::{Body, Request};
-use crate::workload::Answer;
+use crate::workload::AnswerSize;
 
-/// Every certificate holds this name.
+/// Every certificate has this name.
 pub const SERVER_NAME: &str = "localhost";
 const SKUS: usize = 2000;
 const LOCATIONS: [&str; 8] = [
     "AMS-1", "CHI-1", "DAL-1", "FRA-1", "LAX-1", "LON-1", "NYC-1", "SEA-1",
 ];
 /// Different requests of each size.
-const VARIETY: usize = 32;
+const REQUESTS_PER_SIZE: usize = 32;
 
 #[derive(Clone)]
 pub struct Catalogue {
     pub file: PathBuf,
     /// Flags for `ingest` and `backend` that say how to read the file.
-    pub reading: Vec<String>,
+    pub file_flags: Vec<String>,
     /// Some or all of the SKUs in the file, and at least one.
     pub skus: Vec<String>,
 }
 
 /// A request, and the SKUs that it names.
-pub struct Order<'a> {
+pub struct SkuRequest<'a> {
     pub request: Request,
     skus: BTreeSet<&'a str>,
 }
@@ -58,21 +58,23 @@ impl Catalogue {
         std::fs::write(&file, text).with_context(|| format!("cannot write {}", file.display()))?;
         Ok(Self {
             file,
-            reading: Vec::new(),
+            file_flags: Vec::new(),
             skus,
         })
     }
 
-    pub(super) fn orders(&self, answer: Answer) -> Result<Vec<Order<'_>>> {
+    pub(super) fn sku_requests(&self, answer: AnswerSize) -> Result<Vec<SkuRequest<'_>>> {
         let mut random = fastrand::Rng::with_seed(1);
-        let order = |_| {
-            Order::new(random.choose_multiple(self.skus.iter().map(String::as_str), answer.skus()))
+        let sku_request = |_| {
+            SkuRequest::new(
+                random.choose_multiple(self.skus.iter().map(String::as_str), answer.skus()),
+            )
         };
-        (0..VARIETY).map(order).collect()
+        (0..REQUESTS_PER_SIZE).map(sku_request).collect()
     }
 }
 
-impl<'a> Order<'a> {
+impl<'a> SkuRequest<'a> {
     pub fn new(skus: Vec<&'a str>) -> Result<Self> {
         let uri = uri(&path(&skus))?;
         Ok(Self {
@@ -81,7 +83,7 @@ impl<'a> Order<'a> {
         })
     }
 
-    /// The thorough check, for the answer that all later ones must match.
+    /// Parses the answer that all later ones must match, and checks its SKUs.
     pub fn verify(&self, body: &Body) -> Result<()> {
         #[derive(Deserialize)]
         struct Record {

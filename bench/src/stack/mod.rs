@@ -17,22 +17,22 @@ use rustls::pki_types::ServerName;
 
 pub use catalogue::{Catalogue, path};
 
-use crate::affinity::Placement;
-use crate::load::{Endpoint, Fetched, Request};
+use crate::affinity::Affinity;
+use crate::load::{Endpoint, Request, Response};
 use crate::options::Options;
-use crate::procfs::Family;
+use crate::procfs::ProcessTree;
 use crate::workload::{Http, Mode};
 use catalogue::{SERVER_NAME, uri};
 use process::Process;
-use reaper::Janitor;
+use reaper::Reaper;
 
 /// Dropping it stops every process and removes every file.
 pub struct Stack {
-    /// Dropped before the janitor, so that they are reaped here and not left to init.
+    /// Dropped before the reaper, so that they are reaped here and not left to init.
     processes: Vec<Process>,
-    janitor: Janitor,
+    reaper: Reaper,
     options: Options,
-    pub(crate) placement: Placement,
+    pub(crate) affinity: Affinity,
     pub certs: Folder,
     pub catalogue: Catalogue,
     /// Which store was chosen, in words.
@@ -40,14 +40,14 @@ pub struct Stack {
     /// None with the embedded store.
     pub redis: Option<Redis>,
     /// One for each mode that was asked for.
-    pub entrances: Vec<Entrance>,
+    pub deployments: Vec<Deployment>,
 }
 
 #[derive(Clone)]
 pub struct Redis {
     /// As backends dial it, through any delay.
     pub address: SocketAddr,
-    family: Family,
+    tree: ProcessTree,
 }
 
 #[derive(Clone)]
@@ -55,18 +55,18 @@ pub struct Server {
     pub address: SocketAddr,
     /// None for another project's proxy.
     pub admin: Option<SocketAddr>,
-    family: Family,
+    tree: ProcessTree,
 }
 
-/// A way into the stack.
+/// The servers that a request crosses in one mode.
 #[derive(Clone)]
-pub struct Entrance {
+pub struct Deployment {
     pub mode: Mode,
     pub proxy: Option<Server>,
     pub backend: Server,
 }
 
-impl Entrance {
+impl Deployment {
     pub fn address(&self) -> SocketAddr {
         self.proxy.as_ref().unwrap_or(&self.backend).address
     }
@@ -76,11 +76,11 @@ impl Stack {
     /// Makes the certificates. Without a `catalogue`, one is generated.
     fn prepare(
         options: &Options,
-        placement: &Placement,
+        affinity: &Affinity,
         catalogue: Option<Catalogue>,
     ) -> Result<Self> {
-        let janitor = Janitor::hire()?;
-        let certs = Folder::at(janitor.folder.join("certs"));
+        let reaper = Reaper::spawn()?;
+        let certs = Folder::at(reaper.folder.join("certs"));
         let init = authority::Command::Init(Init {
             key_type: options.stack.key_type,
             ..Init::default()
@@ -88,46 +88,46 @@ impl Stack {
         init.execute(&certs, std::time::SystemTime::now(), |_| Ok(()))?;
         Ok(Self {
             certs,
-            catalogue: catalogue.map_or_else(|| Catalogue::generate(&janitor.folder), Ok)?,
+            catalogue: catalogue.map_or_else(|| Catalogue::generate(&reaper.folder), Ok)?,
             options: options.clone(),
-            placement: placement.clone(),
+            affinity: affinity.clone(),
             processes: Vec::new(),
             store: String::new(),
             redis: None,
-            entrances: Vec::new(),
-            janitor,
+            deployments: Vec::new(),
+            reaper,
         })
     }
 
     pub fn folder(&self) -> &Path {
-        &self.janitor.folder
+        &self.reaper.folder
     }
 
-    /// Fails, with its last words, if a process has ended.
+    /// Fails, with the end of its log, if a process has ended.
     pub fn check(&mut self) -> Result<()> {
         self.processes.iter_mut().try_for_each(Process::check)
     }
 
     /// The body of a successful answer to `path`.
-    pub async fn get(&self, entrance: &Entrance, path: &str) -> Result<String> {
+    pub async fn get(&self, deployment: &Deployment, path: &str) -> Result<String> {
         let request = Request::new(uri(path)?, None);
-        let fetched = self.fetch(entrance.address(), Http::Two, &request).await;
-        let fetched = fetched.map_err(|error| anyhow!("the stack {error}"))?;
-        Ok(String::from_utf8_lossy(fetched.body.bytes()).into_owned())
+        let response = self.fetch(deployment.address(), Http::Two, &request).await;
+        let response = response.map_err(|error| anyhow!("the stack {error}"))?;
+        Ok(String::from_utf8_lossy(response.body.bytes()).into_owned())
     }
 
     /// Its error completes a sentence that starts with the server.
-    async fn fetch(&self, address: SocketAddr, http: Http, request: &Request) -> Result<Fetched> {
-        let fetched = self
+    async fn fetch(&self, address: SocketAddr, http: Http, request: &Request) -> Result<Response> {
+        let response = self
             .endpoint(address)?
             .fetch(http, request, self.options.load.timeout())
             .await?;
         ensure!(
-            fetched.status == 200,
+            response.status == 200,
             "answered with status {}",
-            fetched.status
+            response.status
         );
-        Ok(fetched)
+        Ok(response)
     }
 
     fn endpoint(&self, address: SocketAddr) -> Result<Endpoint> {

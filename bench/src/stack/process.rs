@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::reaper::Janitor;
+use super::reaper::Reaper;
 use crate::affinity;
 
-const START_UP: Duration = Duration::from_secs(60);
-const POLL: Duration = Duration::from_millis(5);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Process {
     name: String,
@@ -36,11 +36,11 @@ impl Process {
         program: impl AsRef<OsStr>,
         arguments: &[impl AsRef<OsStr>],
         cpus: &[usize],
-        janitor: &Janitor,
+        reaper: &Reaper,
     ) -> Result<Self> {
         let (file, log): (File, _) = tempfile::Builder::new()
             .suffix(".log")
-            .tempfile_in(&janitor.folder)?
+            .tempfile_in(&reaper.folder)?
             .keep()?;
         let mut command = Command::new(&program);
         // The servers would read these as settings, which the report would then misstate.
@@ -51,11 +51,11 @@ impl Process {
         }
         command
             .args(arguments)
-            .process_group(janitor.process_group())
+            .process_group(reaper.process_group())
             .stdin(Stdio::null())
             .stdout(file.try_clone()?)
             .stderr(file);
-        let child = affinity::on(cpus, || command.spawn())
+        let child = affinity::with_cpus(cpus, || command.spawn())
             .with_context(|| format!("cannot run {:?} for {name}", program.as_ref()))?;
         Ok(Self {
             name: name.into(),
@@ -70,7 +70,7 @@ impl Process {
 
     pub fn check(&mut self) -> Result<()> {
         match self.child.try_wait()? {
-            Some(status) => bail!("{} ended ({status}){}", self.name, self.last_words()),
+            Some(status) => bail!("{} ended ({status}){}", self.name, self.log_tail()),
             None => Ok(()),
         }
     }
@@ -79,25 +79,20 @@ impl Process {
     pub async fn finish(mut self) -> Result<()> {
         loop {
             if let Some(status) = self.child.try_wait()? {
-                ensure!(
-                    status.success(),
-                    "{} failed{}",
-                    self.name,
-                    self.last_words()
-                );
+                ensure!(status.success(), "{} failed{}", self.name, self.log_tail());
                 return Ok(());
             }
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
-    /// Asks `probe`, which is given the log so far, until it has an answer.
-    pub async fn until<T>(
+    /// Polls `probe` with the log so far, until it returns a value.
+    pub async fn wait_until<T>(
         &mut self,
         what: &str,
         probe: impl AsyncFn(&str) -> Option<T>,
     ) -> Result<T> {
-        let deadline = Instant::now() + START_UP;
+        let deadline = Instant::now() + STARTUP_TIMEOUT;
         loop {
             if let Some(answer) = probe(&self.log()).await {
                 return Ok(answer);
@@ -105,11 +100,11 @@ impl Process {
             self.check()?;
             ensure!(
                 Instant::now() < deadline,
-                "{} did not {what} within {START_UP:?}{}",
+                "{} did not {what} within {STARTUP_TIMEOUT:?}{}",
                 self.name,
-                self.last_words()
+                self.log_tail()
             );
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -120,22 +115,16 @@ impl Process {
             listener: String,
             address: SocketAddr,
         }
-        self.until("listen", async |log| {
-            let address = |admin: bool| {
-                let mut lines = log
-                    .lines()
-                    .filter_map(|line| serde_json::from_str::<Line>(line).ok());
-                Some(
-                    lines
-                        .find(|line| {
-                            line.message == "listening" && (line.listener == "admin") == admin
-                        })?
-                        .address,
-                )
-            };
+        self.wait_until("listen", async |log| {
+            let lines = log
+                .lines()
+                .filter_map(|line| serde_json::from_str::<Line>(line).ok());
+            let (admins, others): (Vec<_>, Vec<_>) = lines
+                .filter(|line| line.message == "listening")
+                .partition(|line| line.listener == "admin");
             Some(Listening {
-                address: address(false)?,
-                admin: address(true)?,
+                address: others.first()?.address,
+                admin: admins.first()?.address,
             })
         })
         .await
@@ -145,7 +134,7 @@ impl Process {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
-    fn last_words(&self) -> String {
+    fn log_tail(&self) -> String {
         let log = self.log();
         let lines: Vec<&str> = log.lines().filter(|line| !line.trim().is_empty()).collect();
         lines[lines.len().saturating_sub(12)..]

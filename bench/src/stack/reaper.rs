@@ -1,7 +1,7 @@
-//! Cleaning up after any end, SIGKILL included.
+//! Cleans up however bench ends, SIGKILL included.
 //!
-//! The janitor is a child that owns the temporary folder and leads the process group of every
-//! other child. It waits for its standard input to close, which the kernel sees to when its parent
+//! The reaper is a child that owns the temporary folder and leads the process group of every
+//! other child. It waits for its standard input to close, which happens when its parent
 //! dies. Then it removes the folder and kills the group.
 
 use std::io::{self, BufRead, BufReader, Write};
@@ -13,17 +13,17 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, getpgrp, getpid, kill_current_process_group};
 
-use crate::signals::Interruptions;
+use crate::signals::ShutdownSignals;
 
-pub struct Janitor {
+pub struct Reaper {
     child: Child,
     pub folder: PathBuf,
 }
 
-impl Janitor {
-    pub fn hire() -> Result<Self> {
+impl Reaper {
+    pub fn spawn() -> Result<Self> {
         let mut child = Command::new(std::env::current_exe()?)
-            .args(["bench", "--janitor"])
+            .args(["bench", "--reaper"])
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -32,7 +32,7 @@ impl Janitor {
         let mut line = String::new();
         BufReader::new(child.stdout.take().context("no pipe to the child")?)
             .read_line(&mut line)?;
-        let janitor = Self {
+        let reaper = Self {
             child,
             folder: line.trim_end_matches('\n').into(),
         };
@@ -40,7 +40,7 @@ impl Janitor {
             !line.is_empty(),
             "cannot make a temporary folder; set TMPDIR to one that can be written"
         );
-        Ok(janitor)
+        Ok(reaper)
     }
 
     pub fn process_group(&self) -> i32 {
@@ -48,20 +48,20 @@ impl Janitor {
     }
 }
 
-impl Drop for Janitor {
+impl Drop for Reaper {
     fn drop(&mut self) {
         // Waiting closes its standard input first.
         let _ = self.child.wait();
     }
 }
 
-/// The janitor's own life.
-pub fn serve() -> Result<()> {
+/// The reaper process's `main`.
+pub fn run() -> Result<()> {
     ensure!(
         getpgrp() == getpid(),
-        "the janitor must lead a process group of its own"
+        "the reaper must lead a process group of its own"
     );
-    let _ignored = Interruptions::listen()?;
+    let _ignored = ShutdownSignals::listen()?;
     let private = std::fs::Permissions::from_mode(0o700);
     let folder = tempfile::Builder::new()
         .prefix("everyhop-")

@@ -12,14 +12,15 @@ use super::catalogue::SERVER_NAME;
 use super::process::{Listening, Process, free_address};
 use super::{Redis, Server, Stack, peer};
 use crate::admin;
-use crate::delay::Network;
+use crate::delay::DelayRelay;
 use crate::options::{Labelled, Store};
-use crate::procfs::Family;
+use crate::procfs::ProcessTree;
+use crate::report::Transport;
 use crate::workload::{Mode, name};
 
 impl Stack {
-    /// Starts and fills Redis where it can be had, unless the options choose the store.
-    pub(super) async fn start_store(&mut self, network: &Network) -> Result<()> {
+    /// Starts Redis and loads the catalogue if Redis is installed, unless the options choose the store.
+    pub(super) async fn start_store(&mut self, relay: &DelayRelay) -> Result<()> {
         if self.options.stack.store == Some(Store::Embedded) {
             self.store = "the embedded store".into();
             return Ok(());
@@ -28,20 +29,19 @@ impl Stack {
             Ok((program, redis)) => {
                 let mut ingest = Arguments::of(&["ingest"]);
                 ingest
-                    .word(&self.catalogue.file)
-                    .words(&self.catalogue.reading);
+                    .arg(&self.catalogue.file)
+                    .args(&self.catalogue.file_flags);
                 self.redis_flags(&mut ingest, redis.address);
                 Process::start(
                     "ingest",
                     std::env::current_exe()?,
                     &ingest.0,
                     &[],
-                    &self.janitor,
+                    &self.reaper,
                 )?
                 .finish()
                 .await?;
-                let address =
-                    network.link(redis.address, self.options.load.round_trips().hop(3))?;
+                let address = relay.link(redis.address, self.options.load.round_trips().hop(3))?;
                 self.redis = Some(Redis { address, ..redis });
                 self.store = format!("a private {program} over TLS");
             }
@@ -74,11 +74,11 @@ impl Stack {
             &format!("{name} with TLS"),
             program,
             &arguments.0,
-            &self.placement.redis,
-            &self.janitor,
+            &self.affinity.redis,
+            &self.reaper,
         )?;
         process
-            .until("listen", async |log| {
+            .wait_until("listen", async |log| {
                 log.contains("Ready to accept connections").then_some(())
             })
             .await?;
@@ -86,7 +86,7 @@ impl Stack {
             name,
             Redis {
                 address,
-                family: self.adopt(process),
+                tree: self.register(process),
             },
         ))
     }
@@ -100,7 +100,7 @@ impl Stack {
     }
 
     /// The backend behind `offload` is the only one without TLS.
-    pub(super) async fn start_backend(&mut self, tls: bool) -> Result<Server> {
+    pub(super) async fn start_backend(&mut self, transport: Transport) -> Result<Server> {
         let mut arguments = Arguments::of(&["backend"]);
         if let Some(redis) = &self.redis {
             self.redis_flags(&mut arguments, redis.address);
@@ -109,22 +109,22 @@ impl Stack {
         } else {
             arguments
                 .flag("--inventory", &self.catalogue.file)
-                .words(&self.catalogue.reading);
+                .args(&self.catalogue.file_flags);
         }
         if let Some(size) = &self.options.stack.cache_size {
             arguments.flag("--cache-size", size);
         }
-        if tls {
+        if transport == Transport::Tls {
             let clients = [Ca::Client, Ca::ProxyClient].map(|ca| self.certs.trust(ca));
             self.tls_flags(
                 &mut arguments,
                 "backend",
-                self.join("backend-clients.pem", clients)?,
+                self.concat_pem("backend-clients.pem", clients)?,
             );
         } else {
-            arguments.word("--allow-plaintext");
+            arguments.arg("--allow-plaintext");
         }
-        self.start_server("the backend", self.placement.backend.clone(), arguments)
+        self.start_server("the backend", self.affinity.backend.clone(), arguments)
             .await
     }
 
@@ -140,7 +140,7 @@ impl Stack {
         }
         if mode == Mode::Offload {
             arguments
-                .word("--allow-plaintext")
+                .arg("--allow-plaintext")
                 .flag("--alpn", "h2,http/1.1");
         }
         if mode == Mode::Reencrypt {
@@ -158,7 +158,7 @@ impl Stack {
         }
         self.start_server(
             &format!("the {} proxy", name(&mode)),
-            self.placement.proxy.clone(),
+            self.affinity.proxy.clone(),
             arguments,
         )
         .await
@@ -182,25 +182,25 @@ impl Stack {
         cpus: Vec<usize>,
         mut arguments: Arguments,
     ) -> Result<Server> {
-        arguments.words(&["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
+        arguments.args(&["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
         arguments.flag("--threads", self.options.server_threads().to_string());
         let mut process = Process::start(
             name,
             std::env::current_exe()?,
             &arguments.0,
             &cpus,
-            &self.janitor,
+            &self.reaper,
         )?;
         let Listening { address, admin } = process.listening().await?;
         process
-            .until("become ready", async |_| {
+            .wait_until("become ready", async |_| {
                 admin::is_ready(admin).await.then_some(())
             })
             .await?;
         Ok(Server {
             address,
             admin: Some(admin),
-            family: self.adopt(process),
+            tree: self.register(process),
         })
     }
 
@@ -212,7 +212,8 @@ impl Stack {
         let address = free_address()?;
         let folder = self.folder().join(format!("peer-{}", address.port()));
         fs::create_dir(&folder)?;
-        let (cert, key) = (self.certs.cert("proxy"), self.certs.key("proxy"));
+        let cert = self.certs.cert("proxy");
+        let key = self.certs.key("proxy");
         let values = [
             ("port", address.port().to_string()),
             ("target_port", target.port().to_string()),
@@ -223,22 +224,22 @@ impl Stack {
             ("key", key.display().to_string()),
             (
                 "bundle",
-                self.join("proxy-bundle.pem", [cert, key])?
+                self.concat_pem("proxy-bundle.pem", [cert, key])?
                     .display()
                     .to_string(),
             ),
         ];
-        let words = peer::command(value, &values, &folder)
+        let args = peer::command(value, &values, &folder)
             .with_context(|| format!("--peer {label:?}"))
             .map_err(service::usage)?;
         let mut process = Process::start(
             label,
-            &words[0],
-            &words[1..],
-            &self.placement.proxy,
-            &self.janitor,
+            &args[0],
+            &args[1..],
+            &self.affinity.proxy,
+            &self.reaper,
         )?;
-        let listening = process.until("listen on {port}", async |_| {
+        let listening = process.wait_until("listen on {port}", async |_| {
             tokio::net::TcpStream::connect(address).await.ok()
         });
         listening
@@ -247,18 +248,18 @@ impl Stack {
         Ok(Server {
             address,
             admin: None,
-            family: self.adopt(process),
+            tree: self.register(process),
         })
     }
 
-    fn adopt(&mut self, process: Process) -> Family {
-        let family = Family::of(process.id());
+    fn register(&mut self, process: Process) -> ProcessTree {
+        let tree = ProcessTree::of(process.id());
         self.processes.push(process);
-        family
+        tree
     }
 
     /// Two PEM files as one.
-    fn join(&self, name: &str, [first, second]: [PathBuf; 2]) -> Result<PathBuf> {
+    fn concat_pem(&self, name: &str, [first, second]: [PathBuf; 2]) -> Result<PathBuf> {
         let joined = self.folder().join(name);
         fs::write(&joined, [fs::read(first)?, fs::read(second)?].concat())?;
         Ok(joined)
@@ -268,21 +269,21 @@ impl Stack {
 struct Arguments(Vec<OsString>);
 
 impl Arguments {
-    fn of(words: &[&str]) -> Self {
-        Self(words.iter().map(OsString::from).collect())
+    fn of(args: &[&str]) -> Self {
+        Self(args.iter().map(OsString::from).collect())
     }
 
-    fn word(&mut self, word: impl AsRef<OsStr>) -> &mut Self {
-        self.words(&[word])
+    fn arg(&mut self, arg: impl AsRef<OsStr>) -> &mut Self {
+        self.args(&[arg])
     }
 
-    fn words(&mut self, words: &[impl AsRef<OsStr>]) -> &mut Self {
+    fn args(&mut self, args: &[impl AsRef<OsStr>]) -> &mut Self {
         self.0
-            .extend(words.iter().map(|word| word.as_ref().to_owned()));
+            .extend(args.iter().map(|arg| arg.as_ref().to_owned()));
         self
     }
 
     fn flag(&mut self, name: &str, value: impl AsRef<OsStr>) -> &mut Self {
-        self.word(name).word(value)
+        self.arg(name).arg(value)
     }
 }

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use harness::{Pki, Target};
 
-pub struct Site(Target);
+pub struct MockServer(Target);
 
-impl Site {
+impl MockServer {
     /// `answer` is given how many requests came before. An answer that says so closes its connection.
     pub fn new(pki: &Pki, answer: impl Fn(usize) -> String + Send + Sync + 'static) -> Self {
         let requests = AtomicUsize::new(0);

@@ -7,10 +7,10 @@ use std::time::Duration;
 use harness::Pki;
 use serde_json::Value;
 
-use crate::site::{Site, reply};
-use crate::{assert_holds, bench, number, result};
+use crate::mock::{MockServer, reply};
+use crate::{assert_contains, bench, number, result};
 
-fn measure(pki: &Pki, site: &Site, flags: &str) -> Value {
+fn measure(pki: &Pki, site: &MockServer, flags: &str) -> Value {
     bench(&format!(
         "--json --ca {} --url site={} {flags}",
         pki.ca,
@@ -22,7 +22,7 @@ fn measure(pki: &Pki, site: &Site, flags: &str) -> Value {
 #[test]
 fn an_added_round_trip_is_paid_once_when_kept_alive_and_thrice_on_a_new_connection() {
     let pki = Pki::new();
-    let site = Site::new(&pki, |_| reply(200, "hello"));
+    let site = MockServer::new(&pki, |_| reply(200, "hello"));
     let report = measure(
         &pki,
         &site,
@@ -42,8 +42,8 @@ fn an_added_round_trip_is_paid_once_when_kept_alive_and_thrice_on_a_new_connecti
 #[test]
 fn a_slower_server_is_told_apart_by_the_delay_that_it_adds() {
     let pki = Pki::new();
-    let quick = Site::new(&pki, |_| reply(200, "hello"));
-    let slow = Site::new(&pki, |_| {
+    let quick = MockServer::new(&pki, |_| reply(200, "hello"));
+    let slow = MockServer::new(&pki, |_| {
         sleep(Duration::from_millis(300));
         reply(200, "hello")
     });
@@ -67,7 +67,7 @@ fn a_slower_server_is_told_apart_by_the_delay_that_it_adds() {
         1.0,
         "{latency}"
     );
-    assert_holds(&report["conclusion"], "Against site, slow adds ");
+    assert_contains(&report["conclusion"], "Against site, slow adds ");
     assert_eq!(report["controls"][0]["label"], "site (control)");
 }
 
@@ -75,7 +75,7 @@ fn a_slower_server_is_told_apart_by_the_delay_that_it_adds() {
 fn a_stall_shows_in_the_tail_of_an_open_loop() {
     let pki = Pki::new();
     // The first 46 requests are samples and warm-up. A hundred more fall due during the stall.
-    let site = Site::new(&pki, |earlier| {
+    let site = MockServer::new(&pki, |earlier| {
         if earlier == 60 {
             sleep(Duration::from_secs(1));
         }
@@ -86,16 +86,16 @@ fn a_stall_shows_in_the_tail_of_an_open_loop() {
         &site,
         "--rate 100 --connections 1 --duration 2s --rounds 1",
     );
-    let cell = result(&report, "site", "");
-    assert_eq!(cell["requests"], 200);
+    let found = result(&report, "site", "");
+    assert_eq!(found["requests"], 200);
     // Timed from when each was sent, only one of the 200 would be slow.
-    assert!(number(&cell["p95_ms"]) > 800.0, "{cell:#}");
+    assert!(number(&found["p95_ms"]) > 800.0, "{found:#}");
 }
 
 #[test]
 fn only_a_good_status_with_the_right_and_whole_body_counts() {
     let pki = Pki::new();
-    let site = Site::new(&pki, |earlier| match earlier % 10 {
+    let site = MockServer::new(&pki, |earlier| match earlier % 10 {
         6 => reply(503, "hello"),
         7 => reply(200, "hullo"),
         8 => reply(200, "hello, again"),
@@ -107,21 +107,21 @@ fn only_a_good_status_with_the_right_and_whole_body_counts() {
         &site,
         "--rate 100 --connections 1 --duration 1s --rounds 1",
     );
-    let cell = result(&report, "site", "");
+    let found = result(&report, "site", "");
     assert_eq!(
-        (&cell["requests"], &cell["errors"]),
+        (&found["requests"], &found["errors"]),
         (&60.into(), &40.into())
     );
-    assert!(number(&cell["requests_per_second"]) <= 60.0, "{cell:#}");
-    assert_holds(
+    assert!(number(&found["requests_per_second"]) <= 60.0, "{found:#}");
+    assert_contains(
         &report["warnings"],
         "for 10 of 100 requests, site answered with status 503",
     );
-    assert_holds(
+    assert_contains(
         &report["warnings"],
         "for 20 of 100 requests, site sent a body that differs",
     );
-    assert_holds(
+    assert_contains(
         &report["warnings"],
         "for 10 of 100 requests, site closed the connection before",
     );
@@ -130,7 +130,7 @@ fn only_a_good_status_with_the_right_and_whole_body_counts() {
 #[test]
 fn a_server_that_only_fails_has_no_throughput_and_fails_the_run() {
     let pki = Pki::new();
-    let site = Site::new(&pki, |_| reply(500, "quickly"));
+    let site = MockServer::new(&pki, |_| reply(500, "quickly"));
     let output = bench(&format!(
         "--json --ca {} --url site={} --duration 100ms",
         pki.ca,
@@ -138,18 +138,18 @@ fn a_server_that_only_fails_has_no_throughput_and_fails_the_run() {
     ))
     .exits_with(1);
     let report: Value = serde_json::from_str(&output.stdout).unwrap();
-    let cell = result(&report, "site", "");
+    let found = result(&report, "site", "");
     assert_eq!(
-        (number(&cell["requests_per_second"]), &cell["p50_ms"]),
+        (number(&found["requests_per_second"]), &found["p50_ms"]),
         (0.0, &Value::Null)
     );
-    assert!(number(&cell["errors"]) > 0.0);
+    assert!(number(&found["errors"]) > 0.0);
 }
 
 #[test]
 fn answers_that_vary_are_checked_for_the_expected_text() {
     let pki = Pki::new();
-    let site = Site::new(&pki, |earlier| {
+    let site = MockServer::new(&pki, |earlier| {
         reply(
             200,
             &format!("{} {earlier}", ["stock", "oops"][earlier % 2]),
@@ -158,17 +158,17 @@ fn answers_that_vary_are_checked_for_the_expected_text() {
     let flags = "--rate 100 --connections 1 --duration 200ms --rounds 1";
     let unchecked = measure(&pki, &site, flags);
     assert_eq!(result(&unchecked, "site", "")["errors"], 0);
-    assert_holds(&unchecked["warnings"], "The answers of site vary");
+    assert_contains(&unchecked["warnings"], "The answers of site vary");
     let checked = measure(&pki, &site, &format!("{flags} --expect stock"));
     assert_eq!(result(&checked, "site", "")["errors"], 10);
 }
 
 #[test]
-fn the_knee_is_no_higher_than_the_server_can_go() {
+fn the_capacity_is_no_higher_than_the_server_can_go() {
     let pki = Pki::new();
     let one_at_a_time = Mutex::new(());
-    let site = Site::new(&pki, move |_| {
-        let _turn = one_at_a_time.lock().unwrap();
+    let site = MockServer::new(&pki, move |_| {
+        let _guard = one_at_a_time.lock().unwrap();
         sleep(Duration::from_millis(20));
         reply(200, "fifty a second")
     });
@@ -177,13 +177,16 @@ fn the_knee_is_no_higher_than_the_server_can_go() {
         &site,
         "--find-knee --rate 5 --connections 8 --duration 1s",
     );
-    let knee = &report["knees"][0];
+    let capacity = &report["knees"][0];
     assert!(
-        (5.0..65.0).contains(&number(&knee["requests_per_second"])),
-        "{knee:#}"
+        (5.0..65.0).contains(&number(&capacity["requests_per_second"])),
+        "{capacity:#}"
     );
-    assert!(number(&knee["safe_requests_per_second"]) < 50.0, "{knee:#}");
-    assert_holds(
+    assert!(
+        number(&capacity["safe_requests_per_second"]) < 50.0,
+        "{capacity:#}"
+    );
+    assert_contains(
         &report["conclusion"],
         "A safe load for one instance of site is ",
     );

@@ -15,7 +15,7 @@ use url::{Host, Url};
 pub const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, clap::Args)]
-pub struct SignalArgs {
+pub struct PrometheusArgs {
     /// Prometheus's address, as in https://prometheus.example.com:9090
     #[arg(long, value_name = "URL")]
     prometheus: String,
@@ -28,7 +28,7 @@ pub struct SignalArgs {
     #[arg(long, value_name = "FILE")]
     ca: Vec<PathBuf>,
 
-    /// The client certificate to show to Prometheus
+    /// The client certificate to present to Prometheus
     #[arg(long, value_name = "FILE", requires = "key")]
     cert: Option<PathBuf>,
 
@@ -43,20 +43,20 @@ pub struct SignalArgs {
 
 #[derive(Debug, thiserror::Error)]
 pub enum NoReading {
-    /// Waiting will not mend it.
+    /// Retrying will not help.
     #[error("{0:#}")]
     BadQuery(anyhow::Error),
     #[error("{0:#}")]
     Missing(anyhow::Error),
 }
 
-pub struct Signal {
+pub struct Prometheus {
     url: Url,
-    args: SignalArgs,
+    args: PrometheusArgs,
 }
 
-impl Signal {
-    pub fn new(args: &SignalArgs) -> Result<Self> {
+impl Prometheus {
+    pub fn new(args: &PrometheusArgs) -> Result<Self> {
         let url = Url::parse(&args.prometheus).ok();
         let Some(mut url) = url.filter(|url| matches!(url.scheme(), "http" | "https")) else {
             bail!("--prometheus is not an http:// or https:// URL, such as http://localhost:9090");
@@ -81,9 +81,9 @@ impl Signal {
         url.query_pairs_mut().append_pair("query", &args.query);
 
         let args = args.clone();
-        let signal = Self { url, args };
-        signal.tls()?;
-        Ok(signal)
+        let prometheus = Self { url, args };
+        prometheus.tls()?;
+        Ok(prometheus)
     }
 
     pub async fn read(&self) -> Result<f64, NoReading> {
@@ -91,7 +91,7 @@ impl Signal {
         let response = service::fetch::get(&self.url, tls.as_ref(), QUERY_TIMEOUT).await;
         let response = response.map_err(NoReading::Missing)?;
         match serde_json::from_slice(response.body()) {
-            Ok(answer) => load_in(answer),
+            Ok(answer) => parse_load(answer),
             Err(_) => Err(NoReading::Missing(anyhow!(
                 "the answer ({}) is not a Prometheus query result",
                 response.status()
@@ -104,7 +104,7 @@ impl Signal {
         if self.url.scheme() != "https" {
             return Ok(None);
         }
-        let SignalArgs { ca, cert, key, .. } = &self.args;
+        let PrometheusArgs { ca, cert, key, .. } = &self.args;
         let mut files = Files::default();
         let trust = Trust::load(&mut files, ca, &[])?;
         let identity = (cert.as_ref().zip(key.as_ref()))
@@ -125,7 +125,7 @@ fn is_loopback(url: &Url) -> bool {
 
 #[derive(Deserialize)]
 #[serde(tag = "status", rename_all = "lowercase")]
-enum Answer {
+enum Response {
     Success {
         data: Data,
     },
@@ -155,14 +155,16 @@ struct Series {
 /// A time and a value.
 type Sample = (IgnoredAny, String);
 
-fn load_in(answer: Answer) -> Result<f64, NoReading> {
+fn parse_load(answer: Response) -> Result<f64, NoReading> {
     use NoReading::{BadQuery, Missing};
     let data = match answer {
-        Answer::Success { data } => data,
-        Answer::Error { kind, error } if kind == "bad_data" => {
+        Response::Success { data } => data,
+        Response::Error { kind, error } if kind == "bad_data" => {
             return Err(BadQuery(anyhow!("Prometheus refused --query: {error}")));
         }
-        Answer::Error { error, .. } => return Err(Missing(anyhow!("Prometheus failed: {error}"))),
+        Response::Error { error, .. } => {
+            return Err(Missing(anyhow!("Prometheus failed: {error}")));
+        }
     };
     let (_, value) = match &data {
         Data::Scalar(sample) => sample,

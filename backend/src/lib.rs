@@ -7,12 +7,11 @@ mod http;
 mod metrics;
 mod query;
 mod request_id;
-mod resp;
 mod server;
 mod span;
 mod store;
 
 pub use server::{Args, Backend};
 
-// The parsers of outside bytes are public so that they can be fuzzed.
-pub use {query::Query, resp::Scanner};
+// Public so that it can be fuzzed.
+pub use query::Query;

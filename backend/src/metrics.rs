@@ -1,25 +1,23 @@
-//! The backend's metrics. The request path touches only handles that were looked up beforehand.
+//! The backend's metrics.
 
 use std::collections::BTreeMap;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
 use everyhop_redis::Address;
-use prometheus::{
-    Gauge, GaugeVec, Histogram, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
-    PullingGauge,
-};
+use prometheus::core::{Collector, Desc};
+use prometheus::proto::MetricFamily;
+use prometheus::{Gauge, Histogram, IntCounter, IntCounterVec, IntGauge, Opts, PullingGauge};
 use service::metrics::{self, register};
 
 use crate::budget;
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::register);
 
-/// How many [`NodeMetrics`] exist for each node.
-static NODE_HANDLES: Mutex<BTreeMap<[String; 1], usize>> = Mutex::new(BTreeMap::new());
+/// Weak, so that the series of a node end with the last connection to it.
+static NODES: Mutex<BTreeMap<Address, Weak<NodeMetrics>>> = Mutex::new(BTreeMap::new());
 
 pub struct Metrics {
-    requests: IntCounterVec,
-    requests_ok: IntCounter,
+    pub requests: IntCounterVec,
     pub computed: Histogram,
     pub delivered: Histogram,
     pub response_bytes: IntCounter,
@@ -32,16 +30,10 @@ pub struct Metrics {
     pub cache_invalidations: IntCounter,
     pub cache_bytes: IntGauge,
     pub redirects: IntCounter,
-    node_connections: IntGaugeVec,
-    node_commands: IntCounterVec,
-    node_errors: IntCounterVec,
-    node_failures: IntCounterVec,
-    node_round_trip: GaugeVec,
 }
 
-/// A handle to the series of one Redis node. They are removed when the last handle is dropped.
+/// The series of one Redis node, shared by every worker's connection to it.
 pub struct NodeMetrics {
-    node: [String; 1],
     pub connections: IntGauge,
     pub commands: IntCounter,
     pub errors: IntCounter,
@@ -51,10 +43,9 @@ pub struct NodeMetrics {
 
 impl Metrics {
     fn register() -> Self {
-        let full = |name| format!("everyhop_backend_{name}");
+        register(Ok(NodeCollector));
         let counter = |name, help| metrics::counter(&full(name), help);
         let counters = |name, label, help| metrics::counters(&full(name), help, &[label]);
-        let gauge = |name, help| metrics::gauge(&full(name), help);
         let histogram =
             |name, help| metrics::timings(&full(name), help, &[]).with_label_values::<&str>(&[]);
         let pulled = |name, help, read: fn() -> usize| {
@@ -76,8 +67,9 @@ impl Metrics {
             "status",
             "Requests by HTTP status, without health checks",
         );
+        // Published at zero, so that a rate sees the first request.
+        requests.with_label_values(&["200"]);
         Self {
-            requests_ok: requests.with_label_values(&["200"]),
             requests,
             computed: histogram(
                 "computed_seconds",
@@ -116,73 +108,67 @@ impl Metrics {
                 "cache_invalidations_total",
                 "Invalidation messages from Redis",
             ),
-            cache_bytes: gauge("cache_bytes", "Bytes that the cache holds"),
+            cache_bytes: metrics::gauge(&full("cache_bytes"), "Bytes that the cache holds"),
             redirects: counter("redis_redirects_total", "MOVED and ASK replies"),
-            node_connections: metrics::gauges(
-                &full("redis_connections"),
-                "Workers that can read from the node",
-                &["node"],
-            ),
-            node_commands: counters("redis_commands_total", "node", "Commands sent to the node"),
-            node_errors: counters(
-                "redis_errors_total",
-                "node",
-                "Reads that the node answered with an error or bad data",
-            ),
-            node_failures: counters(
-                "redis_connection_failures_total",
-                "node",
-                "Connections to the node that failed or were lost",
-            ),
-            node_round_trip: register(GaugeVec::new(
-                Opts::new(
-                    full("redis_round_trip_seconds"),
-                    "Round trip of the latest heartbeat to the node",
-                ),
-                &["node"],
-            )),
-        }
-    }
-
-    pub fn count_request(&self, status: u16) {
-        match status {
-            200 => self.requests_ok.inc(),
-            _ => self
-                .requests
-                .with_label_values(&[itoa::Buffer::new().format(status)])
-                .inc(),
         }
     }
 }
 
 impl NodeMetrics {
-    pub fn new(address: &Address) -> Self {
-        let node = [address.to_string()];
-        let mut handles = NODE_HANDLES.lock().unwrap_or_else(PoisonError::into_inner);
-        *handles.entry(node.clone()).or_default() += 1;
-        Self {
-            connections: METRICS.node_connections.with_label_values(&node),
-            commands: METRICS.node_commands.with_label_values(&node),
-            errors: METRICS.node_errors.with_label_values(&node),
-            failures: METRICS.node_failures.with_label_values(&node),
-            round_trip: METRICS.node_round_trip.with_label_values(&node),
-            node,
-        }
+    pub fn shared(node: &Address) -> Arc<Self> {
+        let mut nodes = NODES.lock().unwrap_or_else(PoisonError::into_inner);
+        nodes.retain(|_, metrics| metrics.strong_count() > 0);
+        let existing = nodes.get(node).and_then(Weak::upgrade);
+        let create = || Arc::new(Self::new(node).expect("the names are valid"));
+        let metrics = existing.unwrap_or_else(create);
+        nodes.insert(node.clone(), Arc::downgrade(&metrics));
+        metrics
+    }
+
+    fn new(node: &Address) -> prometheus::Result<Self> {
+        let opts = |name, help| Opts::new(full(name), help).const_label("node", node.to_string());
+        let counter = |name, help| IntCounter::with_opts(opts(name, help));
+        let connections = opts("redis_connections", "Workers that can read from the node");
+        let round_trip = opts("redis_round_trip_seconds", "Of the latest heartbeat");
+        Ok(Self {
+            connections: IntGauge::with_opts(connections)?,
+            commands: counter("redis_commands_total", "Commands sent to the node")?,
+            errors: counter(
+                "redis_errors_total",
+                "Reads that the node answered with an error or bad data",
+            )?,
+            failures: counter(
+                "redis_connection_failures_total",
+                "Connections to the node that failed or were lost",
+            )?,
+            round_trip: Gauge::with_opts(round_trip)?,
+        })
     }
 }
 
-impl Drop for NodeMetrics {
-    fn drop(&mut self) {
-        let mut handles = NODE_HANDLES.lock().unwrap_or_else(PoisonError::into_inner);
-        let count = handles.entry(self.node.clone()).or_insert(1);
-        *count -= 1;
-        if *count == 0 {
-            handles.remove(&self.node);
-            _ = METRICS.node_connections.remove_label_values(&self.node);
-            _ = METRICS.node_commands.remove_label_values(&self.node);
-            _ = METRICS.node_errors.remove_label_values(&self.node);
-            _ = METRICS.node_failures.remove_label_values(&self.node);
-            _ = METRICS.node_round_trip.remove_label_values(&self.node);
-        }
+/// Gives each scrape the series of the nodes that are in use.
+#[derive(Clone)]
+struct NodeCollector;
+
+impl Collector for NodeCollector {
+    fn desc(&self) -> Vec<&Desc> {
+        Vec::new()
     }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let nodes = NODES.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut families = Vec::new();
+        for node in nodes.values().filter_map(Weak::upgrade) {
+            families.extend(node.connections.collect());
+            families.extend(node.commands.collect());
+            families.extend(node.errors.collect());
+            families.extend(node.failures.collect());
+            families.extend(node.round_trip.collect());
+        }
+        families
+    }
+}
+
+fn full(name: &str) -> String {
+    format!("everyhop_backend_{name}")
 }

@@ -1,12 +1,11 @@
 //! What a request asks for, parsed from its URL and form body with no allocation per name.
 
+use std::borrow::Cow;
 use std::hash::BuildHasher;
-use std::ops::Range;
 use std::sync::LazyLock;
 
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
+use foldhash::{HashSet, HashSetExt};
 use inventory::format::{MAX_LOCATIONS, MAX_NAME_BYTES, MAX_SKUS, View};
 use percent_encoding::percent_decode;
 
@@ -16,14 +15,21 @@ use crate::span::{Span, slice};
 pub type SkuIndex = u16;
 
 /// No SKU or location appears twice.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Query {
-    /// The decoded names, which the lists point into.
-    text: Vec<u8>,
-    skus: Vec<Span>,
-    locations: Vec<Span>,
+    skus: Names,
+    locations: Names,
     location_hashes: Vec<u32>,
-    view: Option<View>,
+    view: View,
+}
+
+/// The decoded SKUs or locations of a query, in one buffer.
+#[derive(Debug, Default)]
+struct Names {
+    kind: &'static str,
+    limit: usize,
+    text: Vec<u8>,
+    spans: Vec<Span>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,7 +45,7 @@ pub enum QueryError {
     #[error("a {kind} is {length} bytes long, and the limit is {MAX_NAME_BYTES}")]
     TooLong { kind: &'static str, length: usize },
     #[error("a SKU or location is not UTF-8 once its percent escapes are decoded")]
-    NotText,
+    NotText(#[from] std::str::Utf8Error),
     #[error("there is no view {0:?}; choose full or availability")]
     UnknownView(String),
     #[error("two different views are named; choose one")]
@@ -53,28 +59,23 @@ pub enum QueryError {
 impl Query {
     /// Reads form-encoded parameters, and the SKU of `/v1/inventory/{sku}` if there is one.
     pub fn parse(path_sku: Option<&str>, forms: &[&[u8]]) -> Result<Self, QueryError> {
-        let mut query = Self::default();
-        query.text.reserve(
-            path_sku.map_or(0, str::len) + forms.iter().map(|form| form.len()).sum::<usize>(),
-        );
+        let mut skus = Names::new("SKU", MAX_SKUS);
+        let mut locations = Names::new("location", MAX_LOCATIONS);
         let mut names_locations = false;
-        for pair in forms
-            .iter()
-            .flat_map(|form| split(form, b'&'))
-            .filter(|pair| !pair.is_empty())
-        {
-            let (name, value) = match pair.iter().position(|&byte| byte == b'=') {
-                Some(at) => (&pair[..at], &pair[at + 1..]),
-                None => (pair, &[][..]),
-            };
+        let mut view = None;
+        for (name, value) in forms.iter().flat_map(|form| parameters(form)) {
             names_locations |= matches!(name, b"locations" | b"location");
             match name {
                 b"skus" | b"sku" if path_sku.is_some() => return Err(QueryError::SkuTwice),
-                b"skus" => SKUS.add_list(&mut query.text, &mut query.skus, value)?,
-                b"sku" => SKUS.add_one(&mut query.text, &mut query.skus, value)?,
-                b"locations" => LOCATIONS.add_list(&mut query.text, &mut query.locations, value)?,
-                b"location" => LOCATIONS.add_one(&mut query.text, &mut query.locations, value)?,
-                b"view" => query.set_view(value)?,
+                b"skus" => skus.push_list(&form_decode(value)?)?,
+                b"sku" => skus.push(&form_decode(value)?)?,
+                b"locations" => locations.push_list(&form_decode(value)?)?,
+                b"location" => locations.push(&form_decode(value)?)?,
+                b"view" => match View::named(value) {
+                    None => return Err(QueryError::UnknownView(excerpt(value))),
+                    named if view.is_some() && view != named => return Err(QueryError::TwoViews),
+                    named => view = named,
+                },
                 // Cache busters, such as jQuery's.
                 [b'_', ..] => {}
                 // Ignoring a misspelt filter would give a wrong answer that looks right.
@@ -82,35 +83,36 @@ impl Query {
             }
         }
         if let Some(sku) = path_sku {
-            let start = query.text.len();
-            query.text.extend(percent_decode(sku.as_bytes()));
-            str::from_utf8(&query.text[start..]).map_err(|_| QueryError::NotText)?;
-            SKUS.push(&mut query.skus, start..query.text.len())?;
+            skus.push(&percent_decode(sku.as_bytes()).decode_utf8()?)?;
         }
-        if query.skus.is_empty() {
+        if skus.spans.is_empty() {
             return Err(QueryError::NoSku);
         }
-        if names_locations && query.locations.is_empty() {
+        if names_locations && locations.spans.is_empty() {
             return Err(QueryError::NoLocation);
         }
-        remove_duplicates(&query.text, &mut query.skus);
-        remove_duplicates(&query.text, &mut query.locations);
-        query.location_hashes = query.locations().map(location_hash).collect();
-        Ok(query)
+        skus.remove_duplicates();
+        locations.remove_duplicates();
+        Ok(Self {
+            location_hashes: locations.iter().map(location_hash).collect(),
+            skus,
+            locations,
+            view: view.unwrap_or_default(),
+        })
     }
 
     pub fn sku_count(&self) -> SkuIndex {
-        self.skus.len() as SkuIndex
+        self.skus.spans.len() as SkuIndex
     }
 
     #[inline]
     pub fn sku(&self, index: SkuIndex) -> &[u8] {
-        slice(&self.text, &self.skus[usize::from(index)])
+        slice(&self.skus.text, &self.skus.spans[usize::from(index)])
     }
 
     /// Empty when the query wants all locations.
     pub fn locations(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        self.locations.iter().map(|range| slice(&self.text, range))
+        self.locations.iter()
     }
 
     pub fn hashed_locations(&self) -> impl Iterator<Item = (u32, &[u8])> {
@@ -118,131 +120,84 @@ impl Query {
     }
 
     pub fn is_filtered(&self) -> bool {
-        !self.locations.is_empty()
+        !self.locations.spans.is_empty()
     }
 
     pub fn view(&self) -> View {
-        self.view.unwrap_or_default()
+        self.view
     }
 
-    /// The memory that it holds, in bytes.
     pub fn heap_bytes(&self) -> usize {
-        self.text.capacity()
-            + (self.skus.capacity() + self.locations.capacity()) * size_of::<Span>()
-            + size_of_val(&*self.location_hashes)
-    }
-
-    fn set_view(&mut self, name: &[u8]) -> Result<(), QueryError> {
-        let view = View::named(name).ok_or_else(|| QueryError::UnknownView(excerpt(name)))?;
-        match self.view.replace(view) {
-            Some(earlier) if earlier != view => Err(QueryError::TwoViews),
-            _ => Ok(()),
-        }
+        let of = |names: &Names| names.text.capacity() + names.spans.capacity() * size_of::<Span>();
+        of(&self.skus) + of(&self.locations) + size_of_val(&*self.location_hashes)
     }
 }
 
-/// One kind of name, and how many a query may have.
-struct NameKind {
-    kind: &'static str,
-    limit: usize,
-}
-
-const SKUS: NameKind = NameKind {
-    kind: "SKU",
-    limit: MAX_SKUS,
-};
-const LOCATIONS: NameKind = NameKind {
-    kind: "location",
-    limit: MAX_LOCATIONS,
-};
-
-impl NameKind {
-    fn add_one(
-        &self,
-        text: &mut Vec<u8>,
-        list: &mut Vec<Span>,
-        value: &[u8],
-    ) -> Result<(), QueryError> {
-        let start = text.len();
-        decode(value, text)?;
-        self.push(list, start..text.len())
-    }
-
-    fn add_list(
-        &self,
-        text: &mut Vec<u8>,
-        list: &mut Vec<Span>,
-        value: &[u8],
-    ) -> Result<(), QueryError> {
-        let mut start = text.len();
-        decode(value, text)?;
-        let decoded = &text[start..];
-        list.reserve((memchr::memchr_iter(b',', decoded).count() + 1).min(self.limit));
-        for name in decoded.split(|&byte| byte == b',') {
-            // A list that was read from a file may have line breaks around its items.
-            let is_break = |byte: &&u8| matches!(byte, b'\r' | b'\n');
-            let first = name.iter().take_while(is_break).count();
-            let end = name.len() - name[first..].iter().rev().take_while(is_break).count();
-            self.push(list, start + first..start + end)?;
-            start += name.len() + 1;
+impl Names {
+    fn new(kind: &'static str, limit: usize) -> Self {
+        Self {
+            kind,
+            limit,
+            ..Self::default()
         }
-        Ok(())
     }
 
-    fn push(&self, list: &mut Vec<Span>, name: Range<usize>) -> Result<(), QueryError> {
-        let Self { kind, limit } = *self;
+    fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.spans.iter().map(|span| slice(&self.text, span))
+    }
+
+    /// A list that was read from a file may have line breaks around its items.
+    fn push_list(&mut self, list: &str) -> Result<(), QueryError> {
+        let count = memchr::memchr_iter(b',', list.as_bytes()).count() + 1;
+        self.spans.reserve(count.min(self.limit));
+        self.text.reserve(list.len());
+        let mut names = list.split([',']);
+        names.try_for_each(|name| self.push(name.trim_matches(['\r', '\n'])))
+    }
+
+    fn push(&mut self, name: &str) -> Result<(), QueryError> {
+        let Self { kind, limit, .. } = *self;
+        let start = self.text.len() as u32;
         match name.len() {
             0 => {}
             length if length > MAX_NAME_BYTES => return Err(QueryError::TooLong { kind, length }),
-            _ if list.len() == limit => return Err(QueryError::TooMany { kind, limit }),
-            _ => list.push(name.start as u32..name.end as u32),
+            _ if self.spans.len() == limit => return Err(QueryError::TooMany { kind, limit }),
+            length => self.spans.push(start..start + length as u32),
         }
+        self.text.extend_from_slice(name.as_bytes());
         Ok(())
     }
+
+    fn remove_duplicates(&mut self) {
+        if self.spans.len() > 1 {
+            let mut seen = HashSet::with_capacity(self.spans.len());
+            self.spans
+                .retain(|span| seen.insert(slice(&self.text, span)));
+        }
+    }
 }
 
-fn split(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
+/// The name and the value of each parameter, still encoded.
+fn parameters(form: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     let mut start = 0;
-    let ends = memchr::memchr_iter(separator, text).chain([text.len()]);
-    ends.map(move |end| &text[std::mem::replace(&mut start, end + 1)..end])
+    let ends = memchr::memchr_iter(b'&', form).chain([form.len()]);
+    let pairs = ends.map(move |end| &form[std::mem::replace(&mut start, end + 1)..end]);
+    pairs.filter(|pair| !pair.is_empty()).map(|pair| {
+        let equals = pair.iter().position(|&byte| byte == b'=');
+        equals.map_or((pair, &[][..]), |at| (&pair[..at], &pair[at + 1..]))
+    })
 }
 
-/// Appends a form-encoded value to `text`.
-fn decode(value: &[u8], text: &mut Vec<u8>) -> Result<(), QueryError> {
-    let start = text.len();
+/// Unlike `form_urlencoded`, it refuses bytes that are not UTF-8.
+fn form_decode(value: &[u8]) -> Result<Cow<'_, str>, QueryError> {
     if memchr::memchr2(b'%', b'+', value).is_none() {
-        text.extend_from_slice(value);
-    } else {
-        for word in split(value, b'+') {
-            text.extend(percent_decode(word));
-            text.push(b' ');
-        }
-        text.pop();
+        return Ok(str::from_utf8(value)?.into());
     }
-    str::from_utf8(&text[start..]).map_err(|_| QueryError::NotText)?;
-    Ok(())
-}
-
-fn remove_duplicates(text: &[u8], list: &mut Vec<Span>) {
-    if list.len() < 2 {
-        return;
-    }
-    let hasher = RandomState::default();
-    let mut seen = HashTable::<&[u8]>::with_capacity(list.len());
-    list.retain(|range| {
-        let name = slice(text, range);
-        match seen.entry(
-            hasher.hash_one(name),
-            |other| *other == name,
-            |other| hasher.hash_one(other),
-        ) {
-            Entry::Vacant(vacant) => {
-                vacant.insert(name);
-                true
-            }
-            Entry::Occupied(_) => false,
-        }
-    });
+    let spaced: Vec<u8> = value
+        .iter()
+        .map(|&b| if b == b'+' { b' ' } else { b })
+        .collect();
+    Ok(percent_decode(&spaced).decode_utf8()?.into_owned().into())
 }
 
 /// Cache entries are searched by this hash, since comparing names would be most of the work.
@@ -318,7 +273,6 @@ mod tests {
         for (form, error) in [
             ("skus=,", QueryError::NoSku),
             ("skus=A&locations=", QueryError::NoLocation),
-            ("skus=%FF", QueryError::NotText),
             ("skus=A&view=ful", QueryError::UnknownView("ful".into())),
             ("skus=A&view=full&view=availability", QueryError::TwoViews),
             (
@@ -328,6 +282,7 @@ mod tests {
         ] {
             assert_eq!(parse(form).unwrap_err(), error);
         }
+        assert!(matches!(parse("skus=%FF"), Err(QueryError::NotText(_))));
     }
 
     proptest! {

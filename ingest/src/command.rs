@@ -7,7 +7,7 @@ use everyhop_redis::RedisArgs;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use inventory::{Catalogue, FileArgs, read_with_progress};
 
-use crate::follow;
+use crate::follow::follow;
 use crate::summary::Summary;
 use crate::write::{Mode, RetryPolicy, Settings, Update, Writer};
 
@@ -63,10 +63,9 @@ impl Ingest {
             redis: args.redis.clone(),
             allow_plaintext: args.allow_plaintext,
             dry_run: args.dry_run,
-            retry: if args.follow {
-                RetryPolicy::Forever
-            } else {
-                RetryPolicy::UntilStalled
+            retry: match args.follow {
+                true => RetryPolicy::Forever,
+                false => RetryPolicy::UntilStalled,
             },
         };
         let only_checks = args.dry_run && !args.replace && args.redis.redis.is_empty();
@@ -88,12 +87,7 @@ impl Ingest {
         summary.dry_run = args.dry_run;
         match &mut self.writer {
             Some(writer) if args.follow => {
-                runtime.block_on(follow::follow(
-                    &args.file,
-                    &args.reading,
-                    writer,
-                    &mut summary,
-                ))?;
+                runtime.block_on(follow(&args.file, &args.reading, writer, &mut summary))?;
             }
             writer => {
                 let size = args.file.metadata().ok().map(|file| file.len());
@@ -121,6 +115,7 @@ async fn load(
     summary: &mut Summary,
 ) -> Result<()> {
     writer.connect().await?;
+    let mut mode = Mode::Merge;
     let mut absent = Vec::new();
     if args.replace {
         let scan = writer.scan_keys(catalogue).await?;
@@ -132,27 +127,19 @@ async fn load(
             scan.emptied,
             scan.stored
         );
+        mode = Mode::Replace;
         absent = scan.absent;
     }
 
-    let total = catalogue.skus().len() + absent.len();
-    let bar = bar(
-        "loading",
-        "{human_pos}/{human_len} SKUs",
-        Some(total as u64),
-    );
-    let mode = if args.replace {
-        Mode::Replace
-    } else {
-        Mode::Merge
-    };
+    let total = (catalogue.skus().len() + absent.len()) as u64;
+    let bar = bar("loading", "{human_pos}/{human_len} SKUs", Some(total));
     let loading = async {
         writer.write(catalogue, mode, &bar).await?;
         // Removals come last, so a SKU that was renamed is never missing under both names.
         let removal = |index: usize| Update {
             name: &absent[index],
             sku: None,
-            mode: Mode::Replace,
+            mode,
         };
         writer.apply(absent.len(), removal, &bar).await
     };

@@ -63,14 +63,9 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let plural = |count| if count == 1 { "" } else { "s" };
-        let Self { records, skus, .. } = *self;
-        writeln!(
-            f,
-            "Read {records} record{} of {skus} SKU{}.",
-            plural(records),
-            plural(skus)
-        )?;
+        let plural = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let records = plural(self.records, "record");
+        writeln!(f, "Read {records} of {}.", plural(self.skus, "SKU"))?;
         if let Some(changes) = self.changes {
             write!(
                 f,

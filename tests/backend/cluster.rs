@@ -106,14 +106,12 @@ fn every_node_gets_tls_a_client_certificate_and_the_acl_user() {
         30
     );
     backend.warm("1");
-    let hops = backend.hops().to_string();
-    assert!(
-        cluster
-            .nodes
-            .iter()
-            .all(|node| hops.contains(&node.addr().to_string())),
-        "{hops}"
-    );
+    // For a moment, a node's slot map may still leave out replicas that another's lists.
+    wait_until("every node in /hops", || {
+        let hops = backend.hops().to_string();
+        let is_listed = |node: &Redis| hops.contains(&node.addr().to_string());
+        cluster.nodes.iter().all(is_listed)
+    });
     assert_eq!(backend.complaints(), Vec::<serde_json::Value>::new());
 }
 

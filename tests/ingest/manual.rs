@@ -16,7 +16,7 @@ fn every_example_prints_what_the_page_shows() {
         let (shown, _) = rest.split_once("```").unwrap();
         folder.write(name, file);
         let line = line.replace(
-            "--redis rediss://cache:6379 --redis-ca ca.pem",
+            "--redis rediss://cache:6379 --redis-ca ca.pem --redis-crl ca.crl",
             &redis.flags(),
         );
         let printed = everyhop(&line).current_dir(folder.root()).run().success();

@@ -31,7 +31,7 @@ pub struct BodyBuf {
 
 impl Body {
     pub fn whole(bytes: Vec<u8>, exchange: &Rc<Exchange>) -> Self {
-        exchange.set_body_state(BodyState::Complete);
+        exchange.body.set(BodyState::Complete);
         Self {
             next: Some(BodyBuf::new(bytes, exchange)),
             rest: None,
@@ -51,7 +51,7 @@ impl Body {
             exchange.start_computing();
             let chunk = answer.next_chunk().await.inspect_err(|error| {
                 tracing::debug!(request = exchange.id, detail = %error, "failed");
-                exchange.set_body_state(BodyState::Failed);
+                exchange.body.set(BodyState::Failed);
             })?;
             Ok(Self::streaming(chunk, answer, &exchange))
         });
@@ -115,6 +115,6 @@ impl Buf for BodyBuf {
 
     fn advance(&mut self, count: usize) {
         self.written += count;
-        self.exchange.on_written(count);
+        self.exchange.progress().on_written(count);
     }
 }

@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::api::{Api, Limits};
 use super::io::{ClientIo, Protocol};
 use super::respond::respond;
-use super::state::{Action, ConnectionState};
+use super::state::{Action, Connection};
 use crate::metrics::METRICS;
 
 /// The longest URL that hyper can represent, so both protocols stop at the same size.
@@ -32,35 +32,39 @@ struct Aborted;
 
 pub async fn serve(api: &Rc<Api>, client: &mut Client) {
     let stream = &mut client.stream;
-    let state = ConnectionState::new(client.address);
+    let connection = Rc::new(Connection {
+        client: client.address,
+        state: Default::default(),
+    });
     let limits = api.limits.get();
     let protocol = tokio::select! {
         biased;
         protocol = detect_protocol(stream) => protocol,
-        () = wait_for_drain(&state, &limits, HTTP1_DRAIN_GRACE) => return,
-        () = sleep(limits.idle_timeout) => return record_timeout(&state, "idle"),
+        () = wait_for_drain(&connection, &limits, HTTP1_DRAIN_GRACE) => return,
+        () = sleep(limits.idle_timeout) => return record_timeout(&connection, "idle"),
     };
-    let io = ClientIo::new(stream, &state, protocol);
-    let service =
-        service_fn(|request| respond(api.clone(), state.clone(), request).map(Ok::<_, Infallible>));
+    let io = ClientIo::new(stream, &connection.state, protocol);
+    let service = service_fn(|request| {
+        respond(api.clone(), connection.clone(), request).map(Ok::<_, Infallible>)
+    });
     let outcome = if protocol == Protocol::Http2 {
         let mut builder = http2::Builder::new(SpawnLocal);
         builder
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEADER_BYTES as u32)
             .max_send_buf_size(16 << 10);
-        let connection = Box::pin(builder.serve_connection(TokioIo::new(&io), service));
-        let close = |connection: Pin<&mut _>| http2::Connection::graceful_shutdown(connection);
-        drive(connection, close, Duration::ZERO, &io, &state, &limits).await
+        let http = Box::pin(builder.serve_connection(TokioIo::new(&io), service));
+        let close = |http: Pin<&mut _>| http2::Connection::graceful_shutdown(http);
+        drive(http, close, Duration::ZERO, &io, &connection, &limits).await
     } else {
         let mut builder = http1::Builder::new();
         builder
             .half_close(true)
             .header_read_timeout(None)
             .max_buf_size(MAX_HEADER_BYTES);
-        let connection = Box::pin(builder.serve_connection(TokioIo::new(&io), service));
-        let close = |connection: Pin<&mut _>| http1::Connection::graceful_shutdown(connection);
-        drive(connection, close, HTTP1_DRAIN_GRACE, &io, &state, &limits).await
+        let http = Box::pin(builder.serve_connection(TokioIo::new(&io), service));
+        let close = |http: Pin<&mut _>| http1::Connection::graceful_shutdown(http);
+        drive(http, close, HTTP1_DRAIN_GRACE, &io, &connection, &limits).await
     };
     drop(io);
     match outcome {
@@ -79,30 +83,28 @@ async fn linger(stream: &mut Stream) {
 async fn detect_protocol(stream: &mut Stream) -> Protocol {
     const PREFACE: &[u8] = b"PRI * ";
     if let Some(protocol) = stream.tls().and_then(|tls| tls.alpn_protocol()) {
-        return if protocol == b"h2" {
-            Protocol::Http2
-        } else {
-            Protocol::Http1
+        return match protocol {
+            b"h2" => Protocol::Http2,
+            _ => Protocol::Http1,
         };
     }
     while stream.held().len() < PREFACE.len()
         && poll_fn(|context| stream.poll_hold(context)).await.is_ok()
     {}
-    if stream.held().starts_with(PREFACE) {
-        Protocol::Http2
-    } else {
-        Protocol::Http1
+    match stream.held().get(..PREFACE.len()) {
+        Some(PREFACE) => Protocol::Http2,
+        _ => Protocol::Http1,
     }
 }
 
 /// Polls hyper until the connection ends, and enforces the timeouts. `close` starts its graceful
 /// shutdown.
 async fn drive<C: Future<Output = hyper::Result<()>>>(
-    mut connection: Pin<Box<C>>,
+    mut http: Pin<Box<C>>,
     close: impl Fn(Pin<&mut C>),
     grace: Duration,
     mut io: &ClientIo<'_>,
-    state: &ConnectionState,
+    connection: &Connection,
     limits: &Limits,
 ) -> Result<(), Aborted> {
     let period = limits
@@ -111,11 +113,11 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
         .min(limits.idle_timeout)
         / 4;
     let mut tick = pin!(sleep(period));
-    let mut drain = pin!(wait_for_drain(state, limits, grace));
+    let mut drain = pin!(wait_for_drain(connection, limits, grace));
     let mut is_shut_down = false;
     loop {
         let serving = poll_fn(|context| {
-            let served = connection.as_mut().poll(context);
+            let served = http.as_mut().poll(context);
             // A failed write also shows in hyper's next read or write.
             _ = io.poll_send(context);
             served
@@ -128,23 +130,24 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
             },
             () = &mut drain, if !is_shut_down => {
                 is_shut_down = true;
-                close(connection.as_mut());
+                close(http.as_mut());
             }
             () = &mut tick => {
                 tick.set(sleep(period));
-                match state.tick(period, limits, || io.unacked()) {
+                let action = connection.state.borrow_mut().tick(period, limits, || io.unacked());
+                match action {
                     Action::Continue => {}
                     Action::Drain(deadline) => {
-                        record_timeout(state, deadline);
-                        state.begin_drain();
-                        close(connection.as_mut());
+                        record_timeout(connection, deadline);
+                        connection.state.borrow_mut().begin_drain();
+                        close(http.as_mut());
                     }
                     Action::Close => {
                         io.shutdown().now_or_never();
                         return Ok(());
                     }
                     Action::Reset(deadline) => {
-                        record_timeout(state, deadline);
+                        record_timeout(connection, deadline);
                         return Err(Aborted);
                     }
                 }
@@ -153,13 +156,13 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
     }
 }
 
-fn record_timeout(state: &ConnectionState, deadline: &str) {
-    tracing::debug!(client = %state.client, deadline, "the connection timed out");
+fn record_timeout(connection: &Connection, deadline: &str) {
+    tracing::debug!(client = %connection.client, deadline, "the connection timed out");
     METRICS.deadline_closes.with_label_values(&[deadline]).inc();
 }
 
 /// Waits until the server drains or the connection reaches its maximum age, and then for `grace`.
-async fn wait_for_drain(state: &ConnectionState, limits: &Limits, grace: Duration) {
+async fn wait_for_drain(connection: &Connection, limits: &Limits, grace: Duration) {
     let max_age = async {
         match limits.max_connection_age {
             // Connections that opened together should not all reconnect together.
@@ -172,7 +175,7 @@ async fn wait_for_drain(state: &ConnectionState, limits: &Limits, grace: Duratio
         () = Phase::Closing.reached() => {}
         () = max_age => {}
     }
-    state.begin_drain();
+    connection.state.borrow_mut().begin_drain();
     sleep(grace).await;
 }
 

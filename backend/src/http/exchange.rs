@@ -1,7 +1,7 @@
 //! One request and its response, from the headers to the last byte. The metrics and the access log
 //! are written on drop, so no path can forget them.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use hyper::{Method, StatusCode, Uri, Version};
 
 use super::api::Limits;
 use super::route::Route;
-use super::state::{ConnectionState, ResponseKey};
+use super::state::{Connection, ResponseProgress};
 use crate::budget::{InFlight, Reservation};
 use crate::metrics::METRICS;
 use crate::query::Query;
@@ -21,8 +21,9 @@ const CLIENT_LEFT: u16 = 499;
 
 pub struct Exchange {
     pub id: RequestId,
-    connection: Rc<ConnectionState>,
-    key: ResponseKey,
+    connection: Rc<Connection>,
+    /// Of its [`ResponseProgress`] in the connection's state.
+    key: usize,
     started_at: Instant,
     /// `None` for a health check, which is neither counted nor logged.
     in_flight: Option<InFlight>,
@@ -35,7 +36,7 @@ pub struct Exchange {
     /// The time spent on the answer, without the waits for the client.
     computed: Cell<Duration>,
     computing_since: Cell<Option<Instant>>,
-    body: Cell<BodyState>,
+    pub body: Cell<BodyState>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,7 +53,7 @@ impl Exchange {
     pub fn begin(
         head: &Parts,
         route: Route,
-        connection: &Rc<ConnectionState>,
+        connection: &Rc<Connection>,
         limits: &Limits,
     ) -> Rc<Self> {
         let id = request_id::next();
@@ -72,7 +73,7 @@ impl Exchange {
         Rc::new(Self {
             id,
             connection: connection.clone(),
-            key: connection.begin_response(),
+            key: connection.state.borrow_mut().begin_response(),
             started_at: now,
             in_flight: is_counted.then(InFlight::begin),
             request_line: (is_counted && limits.access_log).then(request_line),
@@ -113,10 +114,6 @@ impl Exchange {
         self.status.set(status.as_u16());
     }
 
-    pub fn set_body_state(&self, state: BodyState) {
-        self.body.set(state);
-    }
-
     /// Starts the computed clock from now. It stops when a chunk is produced.
     pub fn start_computing(&self) {
         self.computing_since.set(Some(Instant::now()));
@@ -130,23 +127,24 @@ impl Exchange {
 
     pub fn on_produced(&self, bytes: usize) {
         self.stop_computing();
-        self.connection.response(self.key).produced += bytes;
+        self.progress().produced += bytes;
     }
 
-    pub fn on_written(&self, bytes: usize) {
-        self.connection.response(self.key).on_written(bytes);
+    pub fn progress(&self) -> RefMut<'_, ResponseProgress> {
+        let state = self.connection.state.borrow_mut();
+        RefMut::map(state, |state| &mut state.responses[self.key])
     }
 
     /// The response to `HEAD` is complete without its body.
     pub fn omit_body(&self) {
-        self.connection.response(self.key).produced = 0;
+        self.progress().produced = 0;
         self.body.set(BodyState::Complete);
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let progress = self.connection.end_response(self.key);
+        let progress = self.connection.state.borrow_mut().end_response(self.key);
         if self.in_flight.take().is_none() {
             return;
         }
@@ -165,7 +163,10 @@ impl Drop for Exchange {
         metrics.computed.observe(computed);
         metrics.delivered.observe(delivered);
         metrics.response_bytes.inc_by(bytes as u64);
-        metrics.count_request(status);
+        metrics
+            .requests
+            .with_label_values(&[itoa::Buffer::new().format(status)])
+            .inc();
         if let Some(cause) = cut_by {
             metrics.unfinished.with_label_values(&[cause]).inc();
         }

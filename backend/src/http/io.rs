@@ -22,7 +22,7 @@ pub enum Protocol {
 
 pub struct ClientIo<'a> {
     stream: RefCell<&'a mut Stream>,
-    state: &'a ConnectionState,
+    state: &'a RefCell<ConnectionState>,
     /// On HTTP/2, hyper writes and flushes each frame by itself. The frames of one poll are
     /// buffered here, so that they share TLS records and a system call.
     write_buf: Option<RefCell<WriteBuf>>,
@@ -35,7 +35,11 @@ struct WriteBuf {
 }
 
 impl<'a> ClientIo<'a> {
-    pub fn new(stream: &'a mut Stream, state: &'a ConnectionState, protocol: Protocol) -> Self {
+    pub fn new(
+        stream: &'a mut Stream,
+        state: &'a RefCell<ConnectionState>,
+        protocol: Protocol,
+    ) -> Self {
         Self {
             stream: RefCell::new(stream),
             state,
@@ -47,7 +51,7 @@ impl<'a> ClientIo<'a> {
     pub fn poll_send(&self, context: &mut Context) -> Poll<io::Result<()>> {
         if let Some(write_buf) = &self.write_buf {
             let write_buf = &mut *write_buf.borrow_mut();
-            let sent = self.poll_write_out(write_buf, context);
+            let sent = self.poll_write_out(&mut write_buf.bytes, context);
             if write_buf.bytes.is_empty() {
                 write_buf.bytes = Vec::new();
             }
@@ -62,17 +66,13 @@ impl<'a> ClientIo<'a> {
         self.stream.borrow().undelivered()
     }
 
-    fn poll_write_out(
-        &self,
-        write_buf: &mut WriteBuf,
-        context: &mut Context,
-    ) -> Poll<io::Result<()>> {
-        if !write_buf.bytes.is_empty() {
+    fn poll_write_out(&self, bytes: &mut Vec<u8>, context: &mut Context) -> Poll<io::Result<()>> {
+        if !bytes.is_empty() {
             let mut stream = self.stream.borrow_mut();
             ready!(stream.poll_flush(context))?;
-            stream.send(&write_buf.bytes);
-            write_buf.bytes.clear();
-            self.state.on_write();
+            stream.send(bytes);
+            bytes.clear();
+            self.state.borrow_mut().wrote_since_tick = true;
         }
         Poll::Ready(Ok(()))
     }
@@ -86,7 +86,7 @@ impl AsyncRead for &ClientIo<'_> {
     ) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut **self.stream.borrow_mut()).poll_read(context, buffer))?;
         if self.write_buf.is_none() {
-            self.state.on_http1_read();
+            self.state.borrow_mut().on_http1_read();
         }
         Poll::Ready(Ok(()))
     }
@@ -110,26 +110,22 @@ impl AsyncWrite for &ClientIo<'_> {
             let written = ready!(
                 Pin::new(&mut **self.stream.borrow_mut()).poll_write_vectored(context, parts)
             );
-            self.state.on_write();
+            self.state.borrow_mut().wrote_since_tick = true;
             return Poll::Ready(written);
         };
         let write_buf = &mut *write_buf.borrow_mut();
         let count = parts.iter().map(|part| part.len()).sum();
         if write_buf.bytes.len() + count > MAX_WRITE_BUF_BYTES {
-            ready!(self.poll_write_out(write_buf, context))?;
+            ready!(self.poll_write_out(&mut write_buf.bytes, context))?;
         }
         // One step to the full size saves copying the bytes at each doubling.
-        let size = if write_buf.bytes.len() + count > MIN_WRITE_BUF_BYTES {
-            MAX_WRITE_BUF_BYTES
-        } else {
-            MIN_WRITE_BUF_BYTES
+        let bytes = &mut write_buf.bytes;
+        let size = match bytes.len() + count {
+            ..=MIN_WRITE_BUF_BYTES => MIN_WRITE_BUF_BYTES,
+            _ => MAX_WRITE_BUF_BYTES,
         };
-        write_buf
-            .bytes
-            .reserve_exact(size.saturating_sub(write_buf.bytes.len()));
-        parts
-            .iter()
-            .for_each(|part| write_buf.bytes.extend_from_slice(part));
+        bytes.reserve_exact(size.saturating_sub(bytes.len()));
+        parts.iter().for_each(|part| bytes.extend_from_slice(part));
         Poll::Ready(Ok(count))
     }
 

@@ -14,14 +14,14 @@ use super::exchange::Exchange;
 use super::form;
 use super::problem::Problem;
 use super::route::Route;
-use super::state::ConnectionState;
+use super::state::Connection;
 use crate::query::Query;
 
 /// Returns once the first chunk is ready. hyper then pulls any others through [`Body`], and the
 /// [`Exchange`] records the outcome when the last is written.
 pub async fn respond(
     api: Rc<Api>,
-    connection: Rc<ConnectionState>,
+    connection: Rc<Connection>,
     request: Request<Incoming>,
 ) -> Response<Body> {
     let limits = api.limits.get();
@@ -101,15 +101,11 @@ fn problem_response(problem: &Problem, exchange: &Rc<Exchange>) -> Response<Body
     response
 }
 
-fn set_common_headers(
-    response: &mut Response<Body>,
-    version: Version,
-    connection: &ConnectionState,
-) {
+fn set_common_headers(response: &mut Response<Body>, version: Version, connection: &Connection) {
     const NO_STORE: HeaderValue = HeaderValue::from_static("no-store");
     let headers = response.headers_mut();
     headers.insert(CACHE_CONTROL, NO_STORE);
-    if connection.is_draining() && version < Version::HTTP_2 {
+    if connection.state.borrow().is_draining && version < Version::HTTP_2 {
         headers.insert(CONNECTION, HeaderValue::from_static("close"));
     }
 }

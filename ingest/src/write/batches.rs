@@ -1,12 +1,12 @@
 //! Sends one node its updates in pipelined batches, and collects the results.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
 use futures_util::{StreamExt, stream};
 use indicatif::ProgressBar;
 
-use super::connection::{BatchOptions, NodeConnection};
+use super::connection::{NodeConnection, SendMode};
 use super::error::{Route, Severity, WriteError};
 use super::plan::{Changes, Update};
 
@@ -21,7 +21,7 @@ const BULK_SKUS: usize = 1_000;
 /// the others were redirected.
 pub type Backlog = HashMap<Option<Route>, Vec<usize>>;
 
-/// The result of one attempt at some updates.
+/// The result of one attempt at the backlog, to which the batches of all nodes add.
 #[derive(Default)]
 pub struct Outcome {
     pub changes: Changes,
@@ -36,13 +36,14 @@ pub async fn write_batches<'a>(
     route: Route,
     indexes: Vec<usize>,
     update_at: &impl Fn(usize) -> Update<'a>,
+    outcome: &RefCell<Outcome>,
     bar: &ProgressBar,
-) -> Outcome {
-    let options = BatchOptions {
-        is_asking: route.is_asking,
-        was_empty: !route.is_asking && indexes.len() >= BULK_SKUS && connection.is_empty().await,
+) {
+    let mode = match route {
+        Route::Asking(_) => SendMode::Asking,
+        _ if indexes.len() >= BULK_SKUS && connection.is_empty().await => SendMode::EmptyNode,
+        _ => SendMode::Normal,
     };
-    let mut outcome = Outcome::default();
     let remaining = Cell::new(&indexes[..]);
     let has_failed = Cell::new(false);
 
@@ -60,20 +61,24 @@ pub async fn write_batches<'a>(
         (!batch.is_empty()).then_some((batch, updates))
     });
     let mut finished = stream::iter(batches)
-        .map(async |(batch, updates)| (batch, connection.apply(&updates, options).await))
+        .map(async |(batch, updates)| (batch, connection.apply(&updates, mode).await))
         .buffer_unordered(BATCHES_IN_FLIGHT);
 
     while let Some((batch, results)) = finished.next().await {
+        let outcome = &mut *outcome.borrow_mut();
+        let mut severity = Severity::OneSku;
+        let mut done = 0;
         let results = results.unwrap_or_else(|error| {
+            severity = error.severity();
             outcome.requeue(batch, error);
             Vec::new()
         });
-        let mut done = 0;
         for (&index, result) in batch.iter().zip(results) {
             match result {
                 Ok(changes) => outcome.changes += changes,
                 Err(WriteError::WrongType) => outcome.refuse(update_at(index)),
                 Err(error) => {
+                    severity = severity.max(error.severity());
                     outcome.requeue(&[index], error);
                     continue;
                 }
@@ -81,13 +86,10 @@ pub async fn write_batches<'a>(
             done += 1;
         }
         bar.inc(done);
-        if done == 0 && outcome.severity() > Some(Severity::OneSku) {
-            has_failed.set(true);
-        }
+        has_failed.set(has_failed.get() || done == 0 && severity > Severity::OneSku);
     }
-    let by_slot_map = outcome.backlog.entry(None).or_default();
-    by_slot_map.extend(remaining.get());
-    outcome
+    let backlog = &mut outcome.borrow_mut().backlog;
+    backlog.entry(None).or_default().extend(remaining.get());
 }
 
 impl Outcome {
@@ -97,26 +99,7 @@ impl Outcome {
             _ => None,
         };
         self.backlog.entry(route).or_default().extend(indexes);
-        self.record_error(error);
-    }
-
-    pub fn merge(&mut self, other: Self) {
-        self.changes += other.changes;
-        self.refused += other.refused;
-        for (route, indexes) in other.backlog {
-            self.backlog.entry(route).or_default().extend(indexes);
-        }
-        if let Some(error) = other.worst_error {
-            self.record_error(error);
-        }
-    }
-
-    fn severity(&self) -> Option<Severity> {
-        self.worst_error.as_ref().map(WriteError::severity)
-    }
-
-    fn record_error(&mut self, error: WriteError) {
-        if Some(error.severity()) > self.severity() {
+        if Some(error.severity()) > self.worst_error.as_ref().map(WriteError::severity) {
             self.worst_error = Some(error);
         }
     }

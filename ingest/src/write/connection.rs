@@ -22,12 +22,13 @@ pub struct NodeConnection {
 }
 
 /// How a batch is sent.
-#[derive(Clone, Copy)]
-pub struct BatchOptions {
+#[derive(Clone, Copy, PartialEq)]
+pub enum SendMode {
+    Normal,
     /// The SKUs' slots are migrating to this node, so each command follows `ASKING`.
-    pub is_asking: bool,
+    Asking,
     /// The node held no key when the load began, so there is nothing to compare with.
-    pub was_empty: bool,
+    EmptyNode,
 }
 
 impl NodeConnection {
@@ -60,26 +61,24 @@ impl NodeConnection {
     pub async fn apply(
         &self,
         updates: &[Update<'_>],
-        options: BatchOptions,
+        mode: SendMode,
     ) -> Result<Vec<Result<Changes, WriteError>>, WriteError> {
-        let must_read = |update: &Update| {
-            if options.was_empty {
-                update.needs_read_of_empty_node()
-            } else {
-                update.needs_read()
-            }
+        let is_asking = mode == SendMode::Asking;
+        let must_read = |update: &Update| match mode {
+            SendMode::EmptyNode => update.needs_read_of_empty_node(),
+            _ => update.needs_read(),
         };
         let mut reads = Pipeline::new();
         for update in updates.iter().filter(|update| must_read(update)) {
             for view in View::ALL {
-                if options.is_asking {
+                if is_asking {
                     reads.cmd("ASKING");
                 }
                 reads.add_command(update.read_command(view));
             }
         }
         let replies = self.send(&reads).await?;
-        let per_view = 1 + usize::from(options.is_asking);
+        let per_view = 1 + usize::from(is_asking);
         let mut replies = replies.chunks_exact(2 * per_view);
 
         let mut results = Vec::with_capacity(updates.len());
@@ -88,23 +87,20 @@ impl NodeConnection {
         for update in updates {
             let start = writes.len();
             let replies = must_read(update).then(|| replies.next()).flatten();
-            results.push(
-                WriteError::check(replies.unwrap_or_default(), &self.address).map(|()| {
-                    let stored = |index: usize| {
-                        replies.map(|replies| update.parse_reply(&replies[index - 1]))
-                    };
-                    let plan = update
-                        .plan([per_view, 2 * per_view].map(|n| stored(n).unwrap_or_default()));
-                    if !plan.is_empty() && !self.dry_run {
-                        // ASKING lasts through the transaction that follows it.
-                        if options.is_asking {
-                            writes.cmd("ASKING");
-                        }
-                        plan.write(&mut writes);
+            let replies = replies.unwrap_or_default();
+            results.push(WriteError::check(replies, &self.address).map(|()| {
+                let stored = |index| replies.get(index).map(|reply| update.parse_reply(reply));
+                let plan =
+                    update.plan([1, 2].map(|n| stored(n * per_view - 1).unwrap_or_default()));
+                if !plan.is_empty() && !self.dry_run {
+                    // ASKING lasts through the transaction that follows it.
+                    if is_asking {
+                        writes.cmd("ASKING");
                     }
-                    plan.changes
-                }),
-            );
+                    plan.write(&mut writes);
+                }
+                plan.changes
+            }));
             spans.push(start..writes.len());
         }
 
@@ -130,14 +126,8 @@ impl NodeConnection {
         }
         let mut connection = self.connection.clone();
         let replies = connection.send_packed_commands(commands, 0, commands.len());
-        let lost = |error| {
-            anyhow!(
-                "the connection to Redis at {} failed: {error}",
-                self.address
-            )
-        };
-        replies
-            .await
-            .map_err(|error| WriteError::Unavailable(lost(error)))
+        let node = &self.address;
+        let lost = |error| anyhow!("the connection to Redis at {node} failed: {error}");
+        replies.await.map_err(lost).map_err(WriteError::Unavailable)
     }
 }

@@ -20,10 +20,11 @@ pub enum WriteError {
 
 /// The node to which an update goes.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Route {
-    pub node: Address,
-    /// Whether an `ASK` redirect led here, so that each command must follow `ASKING`.
-    pub is_asking: bool,
+pub enum Route {
+    /// The owner of its slot.
+    Owner(Address),
+    /// The node that an `ASK` named, where each command must follow `ASKING`.
+    Asking(Address),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,14 +53,8 @@ impl WriteError {
         let text = format!("{} {}", error.code(), error.details().unwrap_or_default());
         let cause = || anyhow!("Redis at {node} answered {text}");
         Err(match ErrorKind::of(&text, node) {
-            ErrorKind::Moved(node) => Self::Redirected(Route {
-                node,
-                is_asking: false,
-            }),
-            ErrorKind::Ask(node) => Self::Redirected(Route {
-                node,
-                is_asking: true,
-            }),
+            ErrorKind::Moved(node) => Self::Redirected(Route::Owner(node)),
+            ErrorKind::Ask(node) => Self::Redirected(Route::Asking(node)),
             ErrorKind::TryAgain => Self::Migrating,
             ErrorKind::WrongType => Self::WrongType,
             ErrorKind::Unavailable => Self::Unavailable(cause()),

@@ -8,16 +8,15 @@ mod error;
 mod key_scan;
 mod plan;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use certs::{Files, Policy};
+use everyhop_redis::{Address, Dialer, Discovery, RedisArgs, Topology};
 use futures_util::future;
 use indicatif::ProgressBar;
-
-use everyhop_redis::{Address, Dialer, Discovery, RedisArgs, Topology};
 use inventory::Catalogue;
 
 use backoff::Backoff;
@@ -152,7 +151,7 @@ impl Writer {
         update_at: &impl Fn(usize) -> Update<'a>,
         bar: &ProgressBar,
     ) -> Option<WriteError> {
-        let mut total = Outcome::default();
+        let total = RefCell::new(Outcome::default());
         let Some(topology) = &self.topology else {
             return Some(WriteError::Unavailable(anyhow!("no node has answered yet")));
         };
@@ -161,32 +160,35 @@ impl Writer {
             let unassigned = || WriteError::Unavailable(anyhow!("no node serves a slot"));
             match topology.shard_of(update_at(index).name) {
                 Some(shard) => by_shard[shard].push(index),
-                None => total.requeue(&[index], unassigned()),
+                None => total.borrow_mut().requeue(&[index], unassigned()),
             }
         }
         for (shard, indexes) in topology.shards().iter().zip(by_shard) {
             if !indexes.is_empty() {
-                let route = Route {
-                    node: shard.primary.clone(),
-                    is_asking: false,
-                };
+                let route = Route::Owner(shard.primary.clone());
                 backlog.entry(Some(route)).or_default().extend(indexes);
             }
         }
 
         let mut writes = Vec::new();
         for (route, indexes) in backlog.drain() {
-            let Some(route) = route else {
+            let Some(route @ (Route::Owner(address) | Route::Asking(address))) = &route else {
                 continue;
             };
-            match self.connection_to(&route.node).await {
-                Ok(node) => writes.push(write_batches(node, route, indexes, update_at, bar)),
-                Err(error) => total.requeue(&indexes, error),
+            match self.connection_to(address).await {
+                Ok(node) => writes.push(write_batches(
+                    node,
+                    route.clone(),
+                    indexes,
+                    update_at,
+                    &total,
+                    bar,
+                )),
+                Err(error) => total.borrow_mut().requeue(&indexes, error),
             }
         }
-        for outcome in future::join_all(writes).await {
-            total.merge(outcome);
-        }
+        future::join_all(writes).await;
+        let total = total.into_inner();
         self.changes += total.changes;
         self.refused += total.refused;
         *backlog = total.backlog;
@@ -215,14 +217,11 @@ impl Writer {
     }
 
     async fn connection_to(&mut self, address: &Address) -> Result<NodeConnection, WriteError> {
-        Ok(match self.connections.entry(address.clone()) {
-            Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(new) => {
-                let node =
-                    NodeConnection::open(&self.dialer, address, self.settings.dry_run).await?;
-                new.insert(node).clone()
-            }
-        })
+        if !self.connections.contains_key(address) {
+            let node = NodeConnection::open(&self.dialer, address, self.settings.dry_run).await?;
+            self.connections.insert(address.clone(), node);
+        }
+        Ok(self.connections[address].clone())
     }
 }
 

@@ -12,18 +12,15 @@ use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 use service::hops::{self, Direction, Hop, Tally, Transport};
 use service::{Stream, Verified};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 
 use crate::address::{Address, Seed};
 use crate::args::RedisArgs;
+use crate::call::Socket;
 use crate::login::Login;
 
 /// How long a DNS lookup, a connection, a handshake and a login may take together.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-
-pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 /// Every node, named or discovered, gets the transport and the login of the seeds.
 pub struct Dialer {
@@ -135,7 +132,7 @@ impl Dialer {
             self.last_errors()
                 .insert(address.clone(), format!("{error:#}"));
         })?;
-        let login = self.login.send(&mut socket).await;
+        let login = self.login.send(&mut *socket).await;
         login.map_err(|error| self.record_failure(address, &error))?;
         self.last_errors().remove(address);
         Ok(socket)

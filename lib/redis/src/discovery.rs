@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use futures_util::StreamExt;
 use redis::aio::MultiplexedConnection;
 use redis::{RedisResult, Value, cmd};
@@ -12,7 +12,7 @@ use redis::{RedisResult, Value, cmd};
 use crate::address::Address;
 use crate::dial::{CONNECT_TIMEOUT, Dialer};
 use crate::error::ErrorKind;
-use crate::topology::{Topology, node_address, parse};
+use crate::topology::{Topology, node_address, node_addresses, parse};
 
 /// How long to wait for one node before the next is queried too.
 const HEDGE_DELAY: Duration = Duration::from_millis(100);
@@ -91,41 +91,32 @@ impl Discovery {
                 Err(_) => {}
             }
         }
-        from_replica
-            .map(Ok)
-            .or(first_error.map(Err))
-            .context("no Redis is named")?
+        from_replica.ok_or_else(|| first_error.unwrap_or(anyhow!("no Redis is named")))
     }
 
+    /// Uses the idle connection if there is one, and dials again if that has been closed.
     async fn query(&self, address: &Address) -> Result<Report> {
-        let (description, connection) = self.describe(address).await?;
-        let report = match description
-            .map_err(|error| self.dialer.record_failure(address, &error))?
-        {
-            Description::Slots(slots) => Report::Authoritative(Topology::cluster(&slots, address)?),
-            Description::Role(role) => standalone(&role, address),
-        };
-        // A name that leads to a replica is resolved again next time: it may be about to move.
-        if let Report::Authoritative(_) = report {
-            self.idle().insert(address.clone(), connection);
-        }
-        Ok(report)
-    }
-
-    /// Uses the idle connection if there is one, and dials again if it has been closed.
-    async fn describe(
-        &self,
-        address: &Address,
-    ) -> Result<(RedisResult<Description>, MultiplexedConnection)> {
-        let idle = self.idle().remove(address);
-        if let Some(mut connection) = idle {
-            match describe(&mut connection, address).await {
-                Err(error) if error.is_connection_dropped() => {}
-                description => return Ok((description, connection)),
+        loop {
+            let idle = self.idle().remove(address);
+            let was_idle = idle.is_some();
+            let mut connection = match idle {
+                Some(connection) => connection,
+                None => self.dialer.connect(address, CONNECT_TIMEOUT).await?,
+            };
+            let report = match describe(&mut connection, address).await {
+                Ok(Description::Slots(slots)) => {
+                    Report::Authoritative(Topology::cluster(&slots, address)?)
+                }
+                Ok(Description::Role(role)) => standalone(&role, address),
+                Err(error) if was_idle && error.is_connection_dropped() => continue,
+                Err(error) => return Err(self.dialer.record_failure(address, &error)),
+            };
+            // A name that leads to a replica is resolved again next time: it may be about to move.
+            if let Report::Authoritative(_) = report {
+                self.idle().insert(address.clone(), connection);
             }
+            return Ok(report);
         }
-        let mut connection = self.dialer.connect(address, CONNECT_TIMEOUT).await?;
-        Ok((describe(&mut connection, address).await, connection))
     }
 
     fn idle(&self) -> MutexGuard<'_, HashMap<Address, MultiplexedConnection>> {
@@ -139,29 +130,20 @@ enum Description {
 }
 
 /// `HELLO` needs no permission. A server or proxy that lacks it or refuses `ROLE` counts as a primary.
-async fn describe(
-    connection: &mut MultiplexedConnection,
-    address: &Address,
-) -> RedisResult<Description> {
-    let hello = connection.send_packed_command(cmd("HELLO").arg(2)).await?;
+async fn describe(node: &mut MultiplexedConnection, address: &Address) -> RedisResult<Description> {
+    let hello = node.send_packed_command(cmd("HELLO").arg(2)).await?;
     if let Value::ServerError(error) = &hello
         && ErrorKind::of(error.code(), address) == ErrorKind::Unauthenticated
     {
         return Err(error.clone().into());
     }
-    let mode = parse::<HashMap<String, Value>>(&hello).and_then(|mut hello| hello.remove("mode"));
-    if mode.and_then(|mode| parse::<String>(&mode)).as_deref() == Some("cluster") {
-        cmd("CLUSTER")
-            .arg("SLOTS")
-            .query_async(connection)
-            .await
-            .map(Description::Slots)
-    } else {
-        connection
-            .send_packed_command(&cmd("ROLE"))
-            .await
-            .map(Description::Role)
+    let hello: HashMap<String, Value> = parse(&hello).unwrap_or_default();
+    if hello.get("mode").and_then(parse::<String>).as_deref() == Some("cluster") {
+        let slots = cmd("CLUSTER").arg("SLOTS").query_async(node).await?;
+        return Ok(Description::Slots(slots));
     }
+    let role = node.send_packed_command(&cmd("ROLE")).await?;
+    Ok(Description::Role(role))
 }
 
 fn standalone(role: &Value, source: &Address) -> Report {
@@ -173,9 +155,6 @@ fn standalone(role: &Value, source: &Address) -> Report {
         return Report::FromReplica(Topology::standalone(primary, vec![source.clone()]));
     }
     let replicas = role.get(2).and_then(Value::as_sequence).unwrap_or_default();
-    let replicas = replicas
-        .iter()
-        .filter_map(|replica| node_address(replica, source))
-        .collect();
+    let replicas = node_addresses(replicas, source);
     Report::Authoritative(Topology::standalone(source.clone(), replicas))
 }

@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use certs::Files;
-use redis::{Cmd, cmd};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use redis::cmd;
 
-const MAX_REPLY_BYTES: u64 = 16 << 10;
+use crate::call::{Socket, require};
 
 /// It has no `Debug`, so that the password cannot reach a log.
 #[derive(Clone, PartialEq, Eq)]
@@ -35,37 +34,15 @@ impl Login {
     }
 
     /// Sends `AUTH` and `SELECT` on a new connection, where they are needed.
-    pub async fn send(&self, socket: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> Result<()> {
+    pub async fn send(&self, socket: &mut dyn Socket) -> Result<()> {
         if self.username.is_some() || self.password.is_some() {
             // A `nopass` user still has to be named in an AUTH, with any password.
             let password = self.password.as_deref().unwrap_or_default();
-            expect_ok(socket, cmd("AUTH").arg(&self.username).arg(password)).await?;
+            require(socket, cmd("AUTH").arg(&self.username).arg(password)).await?;
         }
         if self.database != 0 {
-            expect_ok(socket, cmd("SELECT").arg(self.database)).await?;
+            require(socket, cmd("SELECT").arg(self.database)).await?;
         }
         Ok(())
-    }
-}
-
-async fn expect_ok(
-    socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    command: &Cmd,
-) -> Result<()> {
-    socket.write_all(&command.get_packed_command()).await?;
-    socket.flush().await?;
-    // The reply is one line and nothing follows it, so dropping the reader loses no bytes.
-    let mut reader = BufReader::new(socket.take(MAX_REPLY_BYTES));
-    let mut line = Vec::new();
-    reader.read_until(b'\n', &mut line).await?;
-    match line.trim_ascii_end() {
-        [b'+', ..] => Ok(()),
-        [b'-', error @ ..] => {
-            // Redis quotes the arguments of an unknown command, and those may be the password.
-            let error = String::from_utf8_lossy(error);
-            bail!("{}", error.split(", with args").next().unwrap_or_default())
-        }
-        [] => bail!("it closed the connection"),
-        _ => bail!("it sent bytes that are not a Redis reply"),
     }
 }

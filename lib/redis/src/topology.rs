@@ -38,27 +38,20 @@ impl Topology {
             !ranges.is_empty(),
             "Redis at {source} is a Cluster node that knows of no slots; create or join the cluster"
         );
-        let ranges: Option<Vec<_>> = ranges
-            .iter()
-            .map(|range| slot_range(range, source))
-            .collect();
-        let mut ranges = ranges.with_context(malformed)?;
+        let ranges = ranges.iter().map(|range| slot_range(range, source));
+        let mut ranges: Vec<_> = ranges.collect::<Option<_>>().with_context(malformed)?;
         // Nodes list the same cluster in different orders.
         ranges.sort_by_key(|(first, ..)| *first);
         let mut shards: Vec<Shard> = Vec::new();
         let mut slots = vec![UNASSIGNED; SLOTS].into_boxed_slice();
         for (first, last, shard) in ranges {
-            let index = shards
-                .iter()
-                .position(|known| known.primary == shard.primary)
-                .unwrap_or_else(|| {
-                    shards.push(shard);
-                    shards.len() - 1
-                });
-            slots
-                .get_mut(first..=last)
-                .with_context(malformed)?
-                .fill(u16::try_from(index)?);
+            let known = shards.iter().position(|it| it.primary == shard.primary);
+            let index = u16::try_from(known.unwrap_or(shards.len()))?;
+            if known.is_none() {
+                shards.push(shard);
+            }
+            let range = slots.get_mut(first..=last).with_context(malformed)?;
+            range.fill(index);
         }
         Ok(Self {
             shards,
@@ -88,19 +81,19 @@ fn slot_range(range: &Value, source: &Address) -> Option<(usize, usize, Shard)> 
     let [first, last, primary, replicas @ ..] = range.as_sequence()? else {
         return None;
     };
-    let mut replicas: Vec<_> = replicas
-        .iter()
-        .filter_map(|replica| node_address(replica, source))
-        .collect();
-    replicas.sort();
-    Some((
-        parse(first)?,
-        parse(last)?,
-        Shard {
-            primary: node_address(primary, source)?,
-            replicas,
-        },
-    ))
+    let shard = Shard {
+        primary: node_address(primary, source)?,
+        replicas: node_addresses(replicas, source),
+    };
+    Some((parse(first)?, parse(last)?, shard))
+}
+
+/// Sorted, so that topologies can be compared.
+pub fn node_addresses(nodes: &[Value], source: &Address) -> Vec<Address> {
+    let addresses = nodes.iter().filter_map(|node| node_address(node, source));
+    let mut addresses: Vec<_> = addresses.collect();
+    addresses.sort();
+    addresses
 }
 
 /// A list that starts with a host and a port, as `CLUSTER SLOTS` and `ROLE` give them.
@@ -108,10 +101,8 @@ pub fn node_address(node: &Value, source: &Address) -> Option<Address> {
     let [host, port, ..] = node.as_sequence()? else {
         return None;
     };
-    Some(source.announced(
-        &parse::<Option<String>>(host)?.unwrap_or_default(),
-        parse(port)?,
-    ))
+    let host = parse::<Option<String>>(host)?.unwrap_or_default();
+    Some(source.announced(&host, parse(port)?))
 }
 
 pub fn parse<T: redis::FromRedisValue>(value: &Value) -> Option<T> {

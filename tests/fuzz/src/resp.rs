@@ -1,6 +1,6 @@
 //! The RESP scanner finds the same replies, or the same error, however its input is split.
 
-use backend::Scanner;
+use everyhop_redis::Scanner;
 
 #[derive(Debug, Default, PartialEq)]
 struct Outcome {

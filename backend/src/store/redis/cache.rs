@@ -103,17 +103,15 @@ impl Cache {
         let sku = query.sku(sku);
         let view = query.view();
         let hash = self.hash(sku, view);
-        let is_hot = match self
-            .table
-            .find_entry(hash, |item| item.matches(hash, sku, view))
-        {
+        let matches = |item: &TableItem| item.matches(hash, sku, view);
+        let is_hot = match self.table.find_entry(hash, matches) {
             Ok(found) if now < found.get().fill_sent_at + MAX_AGE => {
                 found.get().entry.count_served(query);
                 return Plan::Fence(found.get().entry.clone());
             }
             Ok(expired) => {
                 let (item, _) = expired.remove();
-                self.review_fill(item) == FillValue::Useful
+                self.release(item)
             }
             Err(_) => false,
         };
@@ -160,7 +158,7 @@ impl Cache {
     pub fn invalidate(&mut self, sku: &[u8], view: View) {
         let hash = self.hash(sku, view);
         if let Some(item) = self.remove(hash, sku, view)
-            && self.review_fill(item) == FillValue::Useful
+            && self.release(item)
         {
             self.recent_reads.insert(hash);
         }
@@ -181,45 +179,38 @@ impl Cache {
         } else if !is_nearly_full {
             return;
         }
-        let age = if is_nearly_full {
-            MAX_AGE
-        } else {
-            EXPIRED_RETENTION
+        let age = match is_nearly_full {
+            true => MAX_AGE,
+            false => EXPIRED_RETENTION,
         };
         let expired = self.table.extract_if(|item| now >= item.fill_sent_at + age);
         for item in expired.collect::<Vec<_>>() {
             let hash = item.hash;
-            if self.review_fill(item) == FillValue::Useful && is_nearly_full {
+            if self.release(item) && is_nearly_full {
                 self.recent_reads.insert(hash);
             }
         }
     }
 
     fn admits(&self, hash: u64, now: Instant) -> bool {
-        self.recent_reads.contains(hash)
-            && self
-                .backoff_until
-                .get(&hash)
-                .is_none_or(|&until| now >= until)
+        self.recent_reads.contains(hash) && self.backoff_until.get(&hash) <= Some(&now)
     }
 
     fn remove(&mut self, hash: u64, sku: &[u8], view: View) -> Option<TableItem> {
-        let found = self
-            .table
-            .find_entry(hash, |item| item.matches(hash, sku, view));
-        Some(found.ok()?.remove().0)
+        let matches = |item: &TableItem| item.matches(hash, sku, view);
+        Some(self.table.find_entry(hash, matches).ok()?.remove().0)
     }
 
-    /// Drops a removed entry, and delays its SKU's next fill if this one was wasteful.
-    fn review_fill(&mut self, item: TableItem) -> FillValue {
+    /// Drops a removed entry, and returns whether it served as many records as it fetched. If not,
+    /// as for a SKU at thousands of locations that is asked for at one, the next fill is delayed.
+    fn release(&mut self, item: TableItem) -> bool {
         let fetched = item.entry.records().map_or(0, Records::count) as u32;
         let unused = fetched.saturating_sub(item.entry.served.get());
-        if unused == 0 {
-            return FillValue::Useful;
+        if unused > 0 {
+            let backoff = (UNUSED_RECORD_BACKOFF * unused).min(MAX_BACKOFF);
+            self.back_off(item.hash, item.fill_sent_at + backoff);
         }
-        let backoff = (UNUSED_RECORD_BACKOFF * unused).min(MAX_BACKOFF);
-        self.back_off(item.hash, item.fill_sent_at + backoff);
-        FillValue::Wasteful
+        unused == 0
     }
 
     fn back_off(&mut self, hash: u64, until: Instant) {
@@ -231,14 +222,6 @@ impl Cache {
     fn hash(&self, sku: &[u8], view: View) -> u64 {
         self.hasher.hash_one((sku, view as u8))
     }
-}
-
-#[derive(PartialEq)]
-enum FillValue {
-    Useful,
-    /// It fetched more records than it served, as for a SKU at thousands of locations that is
-    /// asked for at one.
-    Wasteful,
 }
 
 impl TableItem {

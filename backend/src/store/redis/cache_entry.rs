@@ -71,12 +71,11 @@ impl Entry {
     }
 
     pub fn count_served(&self, query: &Query) {
-        let records = if query.is_filtered() {
-            query.locations().len() as u32
-        } else {
-            u32::MAX
+        let served = match query.locations().len() {
+            0 => u32::MAX,
+            locations => self.served.get().saturating_add(locations as u32),
         };
-        self.served.update(|served| served.saturating_add(records));
+        self.served.set(served);
     }
 
     fn bytes_with(&self, records: &Records) -> usize {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use everyhop_redis::{Address, CONNECT_TIMEOUT, Socket};
+use everyhop_redis::{Address, CONNECT_TIMEOUT, Scanner, Socket};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_local, yield_now};
@@ -17,7 +17,6 @@ use super::deployment::Deployment;
 use super::pipeline::Pipeline;
 use super::setup::set_up;
 use crate::metrics::NodeMetrics;
-use crate::resp::Scanner;
 use crate::store::error::StoreError;
 
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
@@ -36,24 +35,18 @@ pub struct NodeConnection {
 struct Shared {
     address: Address,
     deployment: Arc<Deployment>,
-    metrics: NodeMetrics,
+    metrics: Arc<NodeMetrics>,
     /// `None` while the connection is down.
     pipeline: RefCell<Option<Pipeline>>,
     /// Wakes the task to flush or, while the connection is down, to dial again.
     wake: Notify,
-    outage: RefCell<Outage>,
+    down_since: Cell<Instant>,
+    last_failed_attempt_at: Cell<Option<Instant>>,
+    outage_error: RefCell<StoreError>,
     last_read_at: Cell<Instant>,
     heartbeat_sent_at: Cell<Option<Instant>>,
     /// The round trips of the latest heartbeats, newest first.
     round_trips: Cell<[Duration; 5]>,
-}
-
-/// The latest time during which the connection was down.
-struct Outage {
-    began_at: Instant,
-    /// When the latest attempt that failed was started.
-    last_attempt_at: Option<Instant>,
-    error: StoreError,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -64,16 +57,14 @@ impl NodeConnection {
     pub fn open(address: Address, deployment: Arc<Deployment>) -> Self {
         let now = Instant::now();
         let shared = Rc::new(Shared {
-            metrics: NodeMetrics::new(&address),
+            metrics: NodeMetrics::shared(&address),
             address,
             deployment,
             pipeline: RefCell::new(None),
             wake: Notify::new(),
-            outage: RefCell::new(Outage {
-                began_at: now,
-                last_attempt_at: None,
-                error: StoreError::Timeout,
-            }),
+            down_since: Cell::new(now),
+            last_failed_attempt_at: Cell::new(None),
+            outage_error: RefCell::new(StoreError::Timeout),
             last_read_at: Cell::new(now),
             heartbeat_sent_at: Cell::new(None),
             round_trips: Cell::new([Duration::MAX; 5]),
@@ -101,13 +92,11 @@ impl NodeConnection {
 
     pub fn is_up_as_replica(&self) -> bool {
         let pipeline = self.shared.pipeline.borrow();
-        pipeline
-            .as_ref()
-            .is_some_and(|pipeline| pipeline.node.is_replica)
+        matches!(&*pipeline, Some(pipeline) if pipeline.node.is_replica)
     }
 
     pub fn has_been_down_for(&self, time: Duration) -> bool {
-        !self.is_up() && self.shared.outage.borrow().began_at.elapsed() >= time
+        !self.is_up() && self.shared.down_since.get().elapsed() >= time
     }
 
     /// The shortest of the latest heartbeats, which leaves out time spent behind other commands.
@@ -118,15 +107,15 @@ impl NodeConnection {
 
     /// The error for a request that gives up while the connection is down.
     pub fn outage_error(&self) -> StoreError {
-        self.shared.outage.borrow().error.clone()
+        self.shared.outage_error.borrow().clone()
     }
 
     /// Whether a request should give up before its timeout. A new outage may be a failover, so
     /// requests wait. Once it is older than the timeout, each waits for only one more attempt.
     pub fn should_fail_fast(&self, waiting_since: Instant) -> bool {
-        let outage = self.shared.outage.borrow();
-        let earliest = waiting_since.max(outage.began_at + self.shared.deployment.timeout);
-        outage.last_attempt_at.is_some_and(|at| at >= earliest)
+        let shared = &self.shared;
+        let earliest = waiting_since.max(shared.down_since.get() + shared.deployment.timeout);
+        shared.last_failed_attempt_at.get() >= Some(earliest)
     }
 }
 
@@ -151,7 +140,7 @@ impl Shared {
                     }
                     let error = self.serve(socket).await;
                     self.disconnect();
-                    self.outage.borrow_mut().began_at = Instant::now();
+                    self.down_since.set(Instant::now());
                     backoff = MIN_BACKOFF;
                     error
                 }
@@ -209,12 +198,10 @@ impl Shared {
     fn record_failure(&self, error: &anyhow::Error, attempt_at: Instant) {
         self.metrics.failures.inc();
         self.deployment.request_topology_refresh();
-        let mut outage = self.outage.borrow_mut();
-        outage.last_attempt_at = Some(attempt_at);
-        outage.error = if error.is::<TimedOut>() {
-            StoreError::Timeout
-        } else {
-            StoreError::Unavailable
+        self.last_failed_attempt_at.set(Some(attempt_at));
+        *self.outage_error.borrow_mut() = match error.downcast_ref() {
+            Some(TimedOut(_)) => StoreError::Timeout,
+            None => StoreError::Unavailable,
         };
     }
 
@@ -257,37 +244,24 @@ impl Shared {
     async fn read_loop(&self, mut reader: impl AsyncRead + Unpin) -> Result<Infallible> {
         let mut read_buf = Vec::with_capacity(READ_BYTES);
         let mut scanner = Scanner::default();
-        let mut read_since_yield = 0;
         loop {
             read_buf.reserve(READ_BYTES / 2);
             let read = reader.read_buf(&mut read_buf).await?;
             ensure!(read > 0, "it closed the connection");
             let now = Instant::now();
             self.last_read_at.set(now);
-            let received = self.pipeline()?.receive(&mut scanner, &read_buf, now)?;
-            read_buf.drain(..received.bytes);
+            let used = self.pipeline()?.receive(&mut scanner, &read_buf, now)?;
+            let events = std::mem::take(&mut self.pipeline()?.events);
+            read_buf.drain(..used);
             if read_buf.is_empty() {
                 read_buf.shrink_to(READ_BYTES);
             }
-            if received.errors > 0 {
-                self.metrics.errors.inc_by(received.errors);
-            }
-            if received.is_topology_stale {
+            self.metrics.errors.inc_by(events.errors);
+            if events.is_topology_stale {
                 self.deployment.request_topology_refresh();
             }
-            if received.has_heartbeat {
+            if events.got_heartbeat {
                 self.record_round_trip(now);
-            }
-            // During a long run of full reads, requests get to send the records that have arrived
-            // while those are still in the CPU's cache.
-            read_since_yield = if read < 16 << 10 {
-                0
-            } else {
-                read_since_yield + read
-            };
-            if read_since_yield >= READ_BYTES {
-                read_since_yield = 0;
-                yield_now().await;
             }
         }
     }

@@ -66,11 +66,7 @@ impl Deployment {
         }
         let mut discovery = Discovery::new(self.dialer.clone());
         discovery.update_candidates(&self.topology());
-        tokio::task::spawn_local(refresh_topology(
-            Arc::downgrade(self),
-            discovery,
-            self.refresh_requested.clone(),
-        ));
+        tokio::task::spawn_local(refresh_topology(Arc::downgrade(self), discovery));
     }
 
     /// Each node that is read, and each other that discovery has reached.
@@ -83,15 +79,13 @@ impl Deployment {
         let mut hops = Vec::new();
         for shard in topology.shards() {
             hops.push(hop_with_state(&shard.primary, "primary"));
-            hops.extend(shard.replicas.iter().filter_map(|replica| {
-                match self.read_from {
-                    ReadFrom::Nearest => Some(hop_with_state(replica, "replica")),
-                    ReadFrom::Primary => self
-                        .dialer
-                        .has_reached(replica)
-                        .then(|| self.dialer.hop(replica, "replica")),
+            for replica in &shard.replicas {
+                if self.read_from == ReadFrom::Nearest {
+                    hops.push(hop_with_state(replica, "replica"));
+                } else if self.dialer.has_reached(replica) {
+                    hops.push(self.dialer.hop(replica, "replica"));
                 }
-            }));
+            }
         }
         hops
     }
@@ -132,11 +126,7 @@ impl Deployment {
     }
 }
 
-async fn refresh_topology(
-    deployment: Weak<Deployment>,
-    mut discovery: Discovery,
-    refresh_requested: Arc<Notify>,
-) {
+async fn refresh_topology(deployment: Weak<Deployment>, mut discovery: Discovery) {
     let mut logged_error = String::new();
     loop {
         let found = discovery.discover().await;
@@ -149,22 +139,7 @@ async fn refresh_topology(
         match found.map_err(|error| format!("{error:#}")) {
             Ok(topology) if topology == *deployment.topology() => logged_error.clear(),
             Ok(topology) => {
-                let primaries: Vec<_> = topology
-                    .shards()
-                    .iter()
-                    .map(|shard| shard.primary.to_string())
-                    .collect();
-                let replicas: usize = topology
-                    .shards()
-                    .iter()
-                    .map(|shard| shard.replicas.len())
-                    .sum();
-                tracing::info!(
-                    cluster = topology.is_cluster(),
-                    primaries = primaries.join(" "),
-                    replicas,
-                    "Redis topology"
-                );
+                log_topology(&topology);
                 deployment.topology.send_replace(Arc::new(topology));
             }
             Err(error) if error == logged_error => {}
@@ -173,8 +148,20 @@ async fn refresh_topology(
                 logged_error = error;
             }
         }
+        let refresh_requested = deployment.refresh_requested.clone();
         drop(deployment);
         sleep(MIN_REFRESH_INTERVAL).await;
         _ = timeout(REFRESH_INTERVAL, refresh_requested.notified()).await;
     }
+}
+
+fn log_topology(topology: &Topology) {
+    let shards = topology.shards();
+    let primaries: Vec<_> = shards.iter().map(|it| it.primary.to_string()).collect();
+    tracing::info!(
+        cluster = topology.is_cluster(),
+        primaries = primaries.join(" "),
+        replicas = shards.iter().map(|it| it.replicas.len()).sum::<usize>(),
+        "Redis topology"
+    );
 }

@@ -2,6 +2,7 @@
 //! after redirects and lost connections until the timeout.
 
 use std::future::poll_fn;
+use std::mem::take;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -26,8 +27,6 @@ pub struct Fetch {
     request: Rc<PendingRequest>,
     /// The first SKU that has not been in a batch.
     next_sku: SkuIndex,
-    /// SKUs whose records did not fit their batch.
-    deferred: Vec<SkuIndex>,
     /// The estimate from which batches are sized.
     bytes_per_sku: usize,
 }
@@ -37,33 +36,37 @@ impl Fetch {
         Self {
             bytes_per_sku: router.bytes_per_sku(&query).get(),
             router,
-            request: PendingRequest::new(id, query, Instant::now()),
+            request: PendingRequest::new(id, query),
             next_sku: 0,
-            deferred: Vec::new(),
         }
     }
 
     pub fn is_done(&self) -> bool {
+        let buffer = self.request.buffer();
         self.next_sku == self.request.query.sku_count()
-            && self.deferred.is_empty()
-            && self.request.is_idle()
+            && buffer.deferred.is_empty()
+            && buffer.is_idle()
     }
 
     /// The next comma-prefixed records to arrive.
     pub async fn next_records(&mut self) -> Result<Vec<u8>, StoreError> {
-        if self.request.is_idle() {
+        if self.request.buffer().is_idle() {
             self.send_batch()?;
-        } else if !self.request.has_outstanding_reads() {
+        } else if !self.request.buffer().is_waiting() {
             // The time that the client took over the last chunk does not count toward the timeout.
-            self.request.begin_batch(Instant::now(), 0);
+            self.request.batch_started_at.set(Instant::now());
         }
         for attempt in 0.. {
-            poll_fn(|context| self.request.poll_batch(context)).await?;
-            if self.request.has_outstanding_reads() {
+            let result = poll_fn(|context| self.request.buffer().poll_batch(context)).await;
+            if result == Err(StoreError::Timeout) {
+                self.router.deployment.request_topology_refresh();
+            }
+            result?;
+            if self.request.buffer().is_waiting() {
                 // The rest of the batch is overdue, so what has arrived goes ahead of it.
                 break;
             }
-            let retries = self.request.take_retries();
+            let retries = take(&mut self.request.buffer().retries);
             if retries.is_empty() {
                 break;
             }
@@ -80,26 +83,25 @@ impl Fetch {
         let query = &request.query;
         let is_first = self.next_sku == 0;
         let size = self.batch_size();
-        let deferred = self.deferred.len().min(size);
-        let end = query
-            .sku_count()
-            .min(self.next_sku + (size - deferred) as SkuIndex);
-        let new_skus = self.next_sku..end;
-        self.next_sku = end;
-        let skus = deferred + new_skus.len();
-        let with_margin = self.bytes_per_sku + self.bytes_per_sku / 8;
-        request.begin_batch(Instant::now(), skus * with_margin);
+        let mut deferred = take(&mut request.buffer().deferred);
+        request.buffer().deferred = deferred.split_off(size.min(deferred.len()));
+        let end = self.next_sku + (size - deferred.len()) as SkuIndex;
+        let new_skus = self.next_sku..end.min(query.sku_count());
+        self.next_sku = new_skus.end;
+        let skus = deferred.len() + new_skus.len();
+        request.batch_started_at.set(Instant::now());
+        request.buffer().estimate = skus * (self.bytes_per_sku + self.bytes_per_sku / 8);
         tracing::debug!(request = request.id, skus, "starting a batch");
 
         let shards = self.router.shards();
-        for sku in self.deferred.drain(..deferred).chain(new_skus) {
+        for sku in deferred.into_iter().chain(new_skus) {
             let shard = shards.of(query.sku(sku));
             match shard.and_then(|shard| shard.choose_reader().schedule_flush()) {
                 Some(pipeline) if is_first && pipeline.backlog() >= MAX_BACKLOG => {
                     return Err(StoreError::Overloaded);
                 }
                 Some(mut pipeline) => pipeline.read(request, sku),
-                None => self.request.retry_later(sku, Retry::Reroute),
+                None => request.buffer().retries.push((sku, Retry::Reroute)),
             }
         }
         self.router.enforce_deadlines(request);
@@ -111,18 +113,16 @@ impl Fetch {
         let locations = self.request.query.locations();
         let command_bytes: usize = locations.map(|location| location.len() + 8).sum();
         let fitting = budget::batch_bytes() / (self.bytes_per_sku + command_bytes).max(1);
-        let max = if self.next_sku == 0 {
-            MAX_FIRST_BATCH_SKUS
-        } else {
-            MAX_BATCH_SKUS
-        };
-        fitting.clamp(1, max)
+        match self.next_sku {
+            0 => fitting.clamp(1, MAX_FIRST_BATCH_SKUS),
+            _ => fitting.clamp(1, MAX_BATCH_SKUS),
+        }
     }
 
     #[cold]
     fn send_retries(&self, retries: Vec<(SkuIndex, Retry)>) -> Result<(), StoreError> {
         let request = &self.request;
-        let started_at = request.batch_started_at();
+        let started_at = request.batch_started_at.get();
         let has_timed_out = started_at.elapsed() >= self.router.deployment.timeout;
         tracing::debug!(request = request.id, skus = retries.len(), "retrying");
         let shards = self.router.shards();
@@ -145,9 +145,9 @@ impl Fetch {
                 }
                 // The slot map may name a better node by the next attempt.
                 None if matches!(retry, Retry::Moved(_)) => {
-                    request.retry_later(sku, Retry::Reroute)
+                    request.buffer().retries.push((sku, Retry::Reroute))
                 }
-                None => request.retry_later(sku, retry),
+                None => request.buffer().retries.push((sku, retry)),
             }
         }
         self.router.enforce_deadlines(request);
@@ -155,8 +155,7 @@ impl Fetch {
     }
 
     fn take_records(&mut self) -> Vec<u8> {
-        self.deferred.append(&mut self.request.take_deferred());
-        let (bytes, skus) = self.request.take_records();
+        let (bytes, skus) = self.request.buffer().take_records(&self.request.query);
         if let Some(bytes_per_sku) = bytes.len().checked_div(skus) {
             self.bytes_per_sku = bytes_per_sku;
             let average = self.router.bytes_per_sku(&self.request.query);

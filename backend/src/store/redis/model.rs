@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use everyhop_redis::Address;
+use everyhop_redis::{Address, Scanner};
 use fastrand::Rng;
 use inventory::format::split_key;
 
@@ -16,7 +16,6 @@ use super::pipeline::{NodeInfo, Pipeline};
 use super::request::{PendingRequest, Retry};
 use crate::metrics::METRICS;
 use crate::query::Query;
-use crate::resp::Scanner;
 
 const SKUS: usize = 3;
 
@@ -211,7 +210,7 @@ fn run(seed: u64) -> usize {
                 let sku = rng.usize(..SKUS);
                 let form = format!("sku={sku}{}", if rng.bool() { "&location=L" } else { "" });
                 let request =
-                    PendingRequest::new(0, Query::parse(None, &[form.as_bytes()]).unwrap(), now);
+                    PendingRequest::new(0, Query::parse(None, &[form.as_bytes()]).unwrap());
                 let due = redis.keys[sku].due.iter().filter(|(_, due)| *due <= now);
                 pipeline.read(&request, 0);
                 requests.push((request, due.map(|(version, _)| *version).max().unwrap_or(0)));
@@ -228,8 +227,8 @@ fn run(seed: u64) -> usize {
                         .output
                         .drain(..rng.usize(..60).min(redis.output.len())),
                 );
-                let received = pipeline.receive(&mut scanner, &input, now).unwrap();
-                input.drain(..received.bytes);
+                let used = pipeline.receive(&mut scanner, &input, now).unwrap();
+                input.drain(..used);
             }
             800..830 if rng.u8(..change_rarity) == 0 => redis.change(&mut rng, now),
             830..850 => {
@@ -244,10 +243,11 @@ fn run(seed: u64) -> usize {
             }
             // A request may wake long after its replies, when much has changed.
             _ => requests.retain_mut(|(request, oldest)| {
-                if request.has_outstanding_reads() {
+                if request.buffer().outstanding > 0 {
                     return true;
                 }
-                match request.take_retries().pop() {
+                let retry = request.buffer().retries.pop();
+                match retry {
                     Some((_, Retry::Moved(_))) => return false,
                     Some((sku, retry)) => {
                         pipeline.retry(request, sku, &retry);
@@ -255,7 +255,11 @@ fn run(seed: u64) -> usize {
                     }
                     None => {}
                 }
-                if let Some([b'{', digits @ .., b'}']) = request.take_records().0.last_chunk::<8>()
+                if let Some([b'{', digits @ .., b'}']) = request
+                    .buffer()
+                    .take_records(&request.query)
+                    .0
+                    .last_chunk::<8>()
                 {
                     let version: u32 = str::from_utf8(digits).unwrap().parse().unwrap();
                     assert!(

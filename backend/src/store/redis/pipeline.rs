@@ -15,6 +15,7 @@ use super::commands;
 use super::request::{PendingRequest, Retry};
 use crate::metrics::METRICS;
 use crate::query::SkuIndex;
+use crate::store::error::StoreError;
 
 /// Sending this much of a slot map costs a node about as much as one read.
 const SLOT_MAP_BYTES_PER_READ: usize = 1024;
@@ -45,7 +46,16 @@ pub struct Pipeline {
     pub awaiting_fence: VecDeque<(Read, Rc<Entry>)>,
     /// The last reply to `CLUSTER SLOTS`.
     pub slot_map: Vec<u8>,
+    pub events: Events,
     pub error_logged_at: Option<Instant>,
+}
+
+/// What replies have shown that concerns the connection's task, which takes it after each read.
+#[derive(Default)]
+pub struct Events {
+    pub errors: u64,
+    pub got_heartbeat: bool,
+    pub is_topology_stale: bool,
 }
 
 /// One SKU of one request.
@@ -63,10 +73,8 @@ pub enum Expected {
     FillTracking(Rc<Entry>),
     FillRecords(Read, Rc<Entry>),
     FillTtl(Rc<Entry>),
-    /// The fence for the first `reads` of [`Pipeline::awaiting_fence`].
-    Fence {
-        reads: usize,
-    },
+    /// The fence for this many of [`Pipeline::awaiting_fence`].
+    Fence(usize),
     /// `ROLE`, to a replica.
     SyncCheck,
     Heartbeat,
@@ -83,12 +91,13 @@ impl Pipeline {
             flushed: 0,
             awaiting_fence: VecDeque::new(),
             slot_map: Vec::new(),
+            events: Events::default(),
             error_logged_at: None,
         };
         if pipeline.node.is_cluster && pipeline.cache.is_some() {
             // Later fences are compared with this first slot map.
             pipeline.check_sync();
-            pipeline.push(commands::CLUSTER_SLOTS, Expected::Fence { reads: 0 });
+            pipeline.push(commands::CLUSTER_SLOTS, Expected::Fence(0));
         }
         pipeline
     }
@@ -123,12 +132,10 @@ impl Pipeline {
     /// Asks whether the node is alive and still has the same role.
     pub fn heartbeat(&mut self) {
         self.check_sync();
-        let command = if self.node.speaks_resp3 {
-            commands::HELLO
-        } else {
-            commands::PING
-        };
-        self.push(command, Expected::Heartbeat);
+        match self.node.speaks_resp3 {
+            true => self.push(commands::HELLO, Expected::Heartbeat),
+            false => self.push(commands::PING, Expected::Heartbeat),
+        }
     }
 
     /// Swaps the commands for every read since the last flush, and one fence for all of them, into
@@ -154,12 +161,10 @@ impl Pipeline {
         let reads = self.awaiting_fence.len() - already_awaiting;
         if reads > 0 {
             // `PING` would not notice a slot that has moved or a primary that was demoted.
-            let fence = if self.node.is_cluster {
-                commands::CLUSTER_SLOTS
-            } else {
-                commands::PING
-            };
-            self.push(fence, Expected::Fence { reads });
+            match self.node.is_cluster {
+                true => self.push(commands::CLUSTER_SLOTS, Expected::Fence(reads)),
+                false => self.push(commands::PING, Expected::Fence(reads)),
+            }
         }
         if total > reads {
             METRICS.cache_misses.inc_by((total - reads) as u64);
@@ -172,11 +177,9 @@ impl Pipeline {
 
     fn begin_read(&mut self, request: &Rc<PendingRequest>, sku: SkuIndex) -> Read {
         self.check_sync();
-        request.begin_read();
-        Read {
-            request: request.clone(),
-            sku,
-        }
+        request.buffer().outstanding += 1;
+        let request = request.clone();
+        Read { request, sku }
     }
 
     /// A replica that has lost its primary still answers, with old data or none. So each flush to a
@@ -189,11 +192,8 @@ impl Pipeline {
 
     fn push_through_cache(&mut self, read: Read, now: Instant) {
         let query = &read.request.query;
-        match self
-            .cache
-            .as_mut()
-            .map(|cache| cache.plan(query, read.sku, now))
-        {
+        let cache = self.cache.as_mut();
+        match cache.map(|cache| cache.plan(query, read.sku, now)) {
             Some(Plan::Fence(entry)) => {
                 read.log(&self.node, "cache entry found; waiting for a fence");
                 self.awaiting_fence.push_back((read, entry));
@@ -201,11 +201,11 @@ impl Pipeline {
             Some(Plan::Fill(entry)) => {
                 read.log(&self.node, "cache miss; sending HGETALL to fill it");
                 commands::fill(&mut self.write_buf, query, read.sku);
-                self.expected
-                    .push_back(Expected::FillTracking(entry.clone()));
-                self.expected
-                    .push_back(Expected::FillRecords(read, entry.clone()));
-                self.expected.push_back(Expected::FillTtl(entry));
+                self.expected.extend([
+                    Expected::FillTracking(entry.clone()),
+                    Expected::FillRecords(read, entry.clone()),
+                    Expected::FillTtl(entry),
+                ]);
             }
             Some(Plan::Direct) | None => {
                 read.log(&self.node, "cache miss");
@@ -216,14 +216,10 @@ impl Pipeline {
 
     fn push_direct(&mut self, read: Read) {
         let query = &read.request.query;
-        read.log(
-            &self.node,
-            if query.is_filtered() {
-                "sending HMGET"
-            } else {
-                "sending HVALS"
-            },
-        );
+        match query.is_filtered() {
+            true => read.log(&self.node, "sending HMGET"),
+            false => read.log(&self.node, "sending HVALS"),
+        }
         commands::read(&mut self.write_buf, query, read.sku);
         self.expected.push_back(Expected::Direct(read));
     }
@@ -240,7 +236,11 @@ impl Read {
     }
 
     pub fn retry(&self, retry: Retry) {
-        self.request.push_retry(self.sku, retry);
+        self.request.buffer().push_retry(self.sku, retry);
+    }
+
+    pub fn fail(&self, error: StoreError) {
+        self.request.buffer().push_error(error);
     }
 
     /// Logs one step of the read at the debug level.

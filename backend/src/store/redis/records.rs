@@ -75,12 +75,11 @@ impl Records {
         }
         for (hash, location) in query.hashed_locations() {
             let first = self.fields.partition_point(|field| field.hash < hash);
-            let mut candidates = self.fields[first..]
-                .iter()
-                .take_while(|field| field.hash == hash);
-            if let Some(field) =
-                candidates.find(|field| slice(&self.bytes, &field.location) == location)
-            {
+            let candidates = self.fields[first..].iter();
+            let found = candidates
+                .take_while(|field| field.hash == hash)
+                .find(|field| slice(&self.bytes, &field.location) == location);
+            if let Some(field) = found {
                 take(slice(&self.bytes, &field.record));
             }
         }
@@ -90,13 +89,8 @@ impl Records {
     /// for each other, whereas these overlap. See `Cache::prefetch` for the gain.
     #[inline]
     pub fn prefetch(&self) {
-        let hashes = self
-            .fields
-            .iter()
-            .step_by(3)
-            .take(6)
-            .map(|field| field.hash);
-        black_box(hashes.fold(0, u32::max));
+        let fields = self.fields.iter().step_by(3).take(6);
+        black_box(fields.map(|field| field.hash).max());
         black_box(self.fields.last().map(|field| field.record.end));
         black_box(self.bytes.get(self.records_end as usize).copied());
         black_box(self.bytes.last().copied());

@@ -4,7 +4,8 @@
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use everyhop_redis::{Address, ErrorKind};
+use anyhow::{Context, Result, bail, ensure};
+use everyhop_redis::{Address, ErrorKind, Reply, Scanner};
 use inventory::format::split_key;
 
 use super::cache_entry::Entry;
@@ -12,64 +13,31 @@ use super::pipeline::{Expected, Pipeline, Read};
 use super::records::Records;
 use super::request::Retry;
 use crate::metrics::METRICS;
-use crate::resp::{Reply, ScanError, Scanner};
 use crate::store::error::StoreError;
 
 const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(1);
+const UNEXPECTED_REPLY: &str = "it sent a reply that fits no command";
 const NO_TTL: &[u8] = b":-1\r\n";
 
-/// What the connection's task needs to know of the replies that were handled.
-#[derive(Default)]
-pub struct Received {
-    pub bytes: usize,
-    pub errors: u64,
-    pub has_heartbeat: bool,
-    pub is_topology_stale: bool,
-}
-
-/// Why a connection must be closed.
-#[derive(Debug, thiserror::Error)]
-pub enum ConnectionError {
-    #[error(transparent)]
-    Malformed(#[from] ScanError),
-    #[error("it sent a reply that fits no command")]
-    UnexpectedReply,
-    #[error("it is no longer a primary")]
-    Demoted,
-    #[error("it is no longer a replica that is in sync")]
-    OutOfSync,
-}
-
 impl Pipeline {
-    /// Handles every whole reply in `input`.
-    pub fn receive(
-        &mut self,
-        scanner: &mut Scanner,
-        input: &[u8],
-        now: Instant,
-    ) -> Result<Received, ConnectionError> {
-        let mut received = Received::default();
-        while let Some(reply) = scanner.scan(&input[received.bytes..])? {
-            received.bytes += reply.raw.len();
+    /// Handles every whole reply in `input`, and returns their length. An error ends the connection.
+    pub fn receive(&mut self, scanner: &mut Scanner, input: &[u8], now: Instant) -> Result<usize> {
+        let mut used = 0;
+        while let Some(reply) = scanner.scan(&input[used..])? {
+            used += reply.raw.len();
             if reply.is_push() {
                 self.on_push(reply);
             } else {
-                self.on_reply(reply, now, &mut received)?;
+                self.on_reply(reply, now)?;
             }
         }
-        Ok(received)
+        Ok(used)
     }
 
-    fn on_reply(
-        &mut self,
-        reply: Reply,
-        now: Instant,
-        received: &mut Received,
-    ) -> Result<(), ConnectionError> {
-        use ConnectionError::{Demoted, OutOfSync, UnexpectedReply};
-        self.flushed = self.flushed.checked_sub(1).ok_or(UnexpectedReply)?;
-        match self.expected.pop_front().ok_or(UnexpectedReply)? {
-            Expected::Direct(read) => self.on_direct(&read, reply, now, received)?,
+    fn on_reply(&mut self, reply: Reply, now: Instant) -> Result<()> {
+        self.flushed = self.flushed.checked_sub(1).context(UNEXPECTED_REPLY)?;
+        match self.expected.pop_front().context(UNEXPECTED_REPLY)? {
+            Expected::Direct(read) => self.on_direct(&read, reply, now)?,
             Expected::Asking => {}
             Expected::FillTracking(entry) => {
                 self.disable_cache_if_rejected(reply);
@@ -87,39 +55,36 @@ impl Pipeline {
                     None => {}
                 }
             }
-            Expected::Fence { reads } => self.on_fence(reads, reply, received)?,
-            Expected::SyncCheck if !is_in_sync(reply) => return Err(OutOfSync),
-            Expected::SyncCheck => {}
-            Expected::Heartbeat if !self.node.is_replica && is_replica(reply) => {
-                return Err(Demoted);
+            Expected::Fence(reads) => self.on_fence(reads, reply)?,
+            Expected::SyncCheck => ensure!(
+                is_in_sync(reply),
+                "it is no longer a replica that is in sync"
+            ),
+            Expected::Heartbeat => {
+                let is_demoted = !self.node.is_replica && is_replica(reply);
+                ensure!(!is_demoted, "it is no longer a primary");
+                self.events.got_heartbeat = true;
             }
-            Expected::Heartbeat => received.has_heartbeat = true,
         }
         Ok(())
     }
 
-    fn on_direct(
-        &mut self,
-        read: &Read,
-        reply: Reply,
-        now: Instant,
-        received: &mut Received,
-    ) -> Result<(), ConnectionError> {
+    fn on_direct(&mut self, read: &Read, reply: Reply, now: Instant) -> Result<()> {
         read.log(&self.node, "got the reply");
         let is_empty = reply.strings().len() == 0;
         if let Some(error) = reply.error() {
-            self.on_read_error(read, error, now, received);
+            self.on_read_error(read, error, now);
         } else if !reply.is_flat() {
             read.retry(Retry::Reroute);
-            return Err(ConnectionError::UnexpectedReply);
+            bail!(UNEXPECTED_REPLY);
         } else if !reply.strings().all(is_record) {
             let error = "WRONGTYPE a value in the hash is not a JSON object";
-            self.on_read_error(read, error, now, received);
+            self.on_read_error(read, error, now);
         } else if is_empty && self.node.is_cluster && self.node.is_replica {
             // Only the primary can tell a key that never existed from one that has just migrated.
             read.retry(Retry::Primary);
         } else {
-            read.request.push_records(read.sku, |out| {
+            read.request.buffer().push_records(read.sku, |out| {
                 for record in reply.strings() {
                     out.push(b',');
                     out.extend_from_slice(record);
@@ -134,39 +99,37 @@ impl Pipeline {
     }
 
     #[cold]
-    fn on_read_error(&mut self, read: &Read, error: &str, now: Instant, received: &mut Received) {
+    fn on_read_error(&mut self, read: &Read, error: &str, now: Instant) {
         let kind = ErrorKind::of(error, &self.node.address);
         if let ErrorKind::Moved(_) | ErrorKind::Ask(_) = kind {
             METRICS.redirects.inc();
         } else {
-            received.errors += 1;
+            self.events.errors += 1;
             self.log_read_error(read, error, now);
         }
         let sku = || String::from_utf8_lossy(read.key().0).into_owned();
         match kind {
             ErrorKind::Moved(node) => {
-                received.is_topology_stale = true;
+                self.events.is_topology_stale = true;
                 read.retry(Retry::Moved(node));
             }
             ErrorKind::Ask(node) => read.retry(Retry::Ask(node)),
             ErrorKind::TryAgain => read.retry(Retry::Primary),
-            ErrorKind::WrongType => read.request.push_error(StoreError::BadData(sku())),
+            ErrorKind::WrongType => read.fail(StoreError::BadData(sku())),
             _ if self.node.is_replica => read.retry(Retry::Primary),
             ErrorKind::CommandDenied | ErrorKind::KeyDenied | ErrorKind::Generic => {
-                read.request.push_error(StoreError::Refused(sku()));
+                read.fail(StoreError::Refused(sku()));
             }
             _ => {
-                received.is_topology_stale = true;
-                read.request.push_error(StoreError::Unavailable);
+                self.events.is_topology_stale = true;
+                read.fail(StoreError::Unavailable);
             }
         }
     }
 
     fn log_read_error(&mut self, read: &Read, error: &str, now: Instant) {
-        if self
-            .error_logged_at
-            .is_none_or(|at| now >= at + ERROR_LOG_INTERVAL)
-        {
+        let logged_at = self.error_logged_at;
+        if logged_at.is_none_or(|at| now >= at + ERROR_LOG_INTERVAL) {
             self.error_logged_at = Some(now);
             let (sku, view) = read.key();
             let key = view.key(sku);
@@ -182,7 +145,7 @@ impl Pipeline {
         let is_usable = reply.is_flat() && reply.pairs().all(|(_, value)| is_record(value));
         match Records::new(reply.pairs()).filter(|records| is_usable && records.count() > 0) {
             Some(records) => {
-                read.request.push_records(read.sku, |out| {
+                read.request.buffer().push_records(read.sku, |out| {
                     records.select(&read.request.query, |part| out.extend_from_slice(part))
                 });
                 if let Some(cache) = &self.cache {
@@ -193,22 +156,17 @@ impl Pipeline {
         }
     }
 
-    fn on_fence(
-        &mut self,
-        reads: usize,
-        reply: Reply,
-        received: &mut Received,
-    ) -> Result<(), ConnectionError> {
+    fn on_fence(&mut self, reads: usize, reply: Reply) -> Result<()> {
         self.disable_cache_if_rejected(reply);
         if reply.error().is_some() {
             self.clear_cache();
         } else if !self.node.is_cluster && reply.raw != b"+PONG\r\n" {
-            return Err(ConnectionError::UnexpectedReply);
+            bail!(UNEXPECTED_REPLY);
         } else if self.node.is_cluster && reply.raw != self.slot_map {
             // The first slot map is read before the first fill, so it outdates no entry.
             if !self.slot_map.is_empty() || reads > 0 {
                 self.clear_cache();
-                received.is_topology_stale = true;
+                self.events.is_topology_stale = true;
             }
             self.slot_map = reply.raw.to_vec();
         }
@@ -217,12 +175,9 @@ impl Pipeline {
             if entry.is_valid() {
                 read.log(&self.node, "fence returned; cache hit");
                 hits += 1;
-                read.request.push_hit(entry);
+                read.request.buffer().push_hit(entry);
             } else {
-                read.log(
-                    &self.node,
-                    "fence returned; the cache entry was invalidated",
-                );
+                read.log(&self.node, "fence returned; entry invalidated");
                 METRICS.cache_misses.inc();
                 read.retry(Retry::Reroute);
             }

@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use super::connection::{HEARTBEAT_INTERVAL, NodeConnection};
 use super::deployment::{Deployment, ReadFrom};
-use super::request::{BatchState, PendingRequest};
+use super::request::PendingRequest;
 use crate::query::Query;
 
 const DEADLINE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -72,17 +72,9 @@ impl Router {
 
     /// Returns the connection to a node, which is opened if there is none.
     pub(super) fn connect(&self, address: &Address) -> Rc<NodeConnection> {
-        let open = || {
-            Rc::new(NodeConnection::open(
-                address.clone(),
-                self.deployment.clone(),
-            ))
-        };
+        let open = || NodeConnection::open(address.clone(), self.deployment.clone()).into();
         let mut connections = self.connections.borrow_mut();
-        connections
-            .entry(address.clone())
-            .or_insert_with(open)
-            .clone()
+        Rc::clone(connections.entry(address.clone()).or_insert_with(open))
     }
 
     pub(super) fn bytes_per_sku(&self, query: &Query) -> &Cell<usize> {
@@ -106,14 +98,12 @@ impl Router {
             // Replies that came while this process was paused are read before any request times out.
             tokio::task::yield_now().await;
             self.waiting.borrow_mut().retain(|request| {
-                let Some(request) = request.upgrade() else {
+                let Some(request) = request.upgrade().filter(|it| it.buffer().is_waiting()) else {
                     return false;
                 };
-                let state = request.check_deadlines(now, self.deployment.timeout);
-                if state == BatchState::TimedOut {
-                    self.deployment.request_topology_refresh();
-                }
-                state == BatchState::Waiting
+                let age = now.saturating_duration_since(request.batch_started_at.get());
+                request.buffer().check_age(age, self.deployment.timeout);
+                true
             });
         }
     }
@@ -130,11 +120,9 @@ impl Router {
             router.connections.borrow_mut().retain(|_, connection| {
                 is_in_shard(connection) || !connection.has_been_down_for(REDIRECT_TARGET_TIMEOUT)
             });
-            router
-                .shards()
-                .shards
-                .iter()
-                .for_each(ShardNodes::update_nearest);
+            for shard in &router.shards().shards {
+                shard.update_nearest();
+            }
         }
     }
 

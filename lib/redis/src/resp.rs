@@ -1,6 +1,6 @@
 //! Finds RESP2 and RESP3 replies, and the strings in them, in place in the read buffer.
 
-use crate::span::{Span, slice};
+use std::ops::Range;
 
 /// The longest reply, and so the most that one view of one SKU may hold.
 const MAX_REPLY_BYTES: usize = 256 << 20;
@@ -12,14 +12,14 @@ pub struct Scanner {
     offset: usize,
     /// How many values the current reply still lacks. Zero between replies.
     missing: usize,
-    strings: Vec<Span>,
+    strings: Vec<Range<usize>>,
     non_strings: usize,
 }
 
 #[derive(Clone, Copy)]
 pub struct Reply<'a> {
     pub raw: &'a [u8],
-    strings: &'a [Span],
+    strings: &'a [Range<usize>],
     /// How many of its values, itself included, are neither bulk strings nor nulls.
     non_strings: usize,
 }
@@ -82,7 +82,7 @@ impl Scanner {
         }
         let end = expect(input, start + length, b"\r\n")?;
         if end.is_some() {
-            self.strings.push(start as u32..(start + length) as u32);
+            self.strings.push(start..start + length);
         }
         Ok(end)
     }
@@ -158,17 +158,13 @@ impl<'a> Reply<'a> {
     /// Its bulk strings at every depth, in order.
     pub fn strings(&self) -> impl ExactSizeIterator<Item = &'a [u8]> + Clone + use<'a> {
         let raw = self.raw;
-        self.strings.iter().map(move |range| slice(raw, range))
+        self.strings.iter().map(move |range| &raw[range.clone()])
     }
 
     /// The fields and values of a flat map.
     pub fn pairs(&self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> + Clone + use<'a> {
-        let raw = self.raw;
-        self.strings
-            .as_chunks()
-            .0
-            .iter()
-            .map(move |[field, value]| (slice(raw, field), slice(raw, value)))
+        let mut strings = self.strings();
+        std::iter::from_fn(move || strings.next().zip(strings.next()))
     }
 
     /// The string that follows the string `name` in a map, such as the reply to `HELLO`.

@@ -7,6 +7,7 @@ mod client;
 pub mod deadline;
 pub mod fetch;
 pub mod gate;
+pub mod html;
 pub mod net;
 pub mod pace;
 mod process;

@@ -1,7 +1,7 @@
 //! A report as one self-contained page, with no script. maud escapes all that it is given.
 
 use certs::printable;
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
 
 use super::{day, diagram};
 use crate::inventory::{Certificate, Suite, Use};
@@ -11,36 +11,24 @@ const STYLE: &str = include_str!("report.css");
 
 impl Report {
     pub fn html(&self) -> String {
-        let page = html! {
-            (DOCTYPE)
-            html lang="en" {
-                head {
-                    meta charset="utf-8";
-                    meta name="viewport" content="width=device-width, initial-scale=1";
-                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                    title { "TLS audit: " (self.verdict) }
-                    style { (PreEscaped(STYLE)) }
-                }
-                body {
-                    h1 { "TLS audit " (badge(self.verdict)) }
-                    p.quiet { (self.headline()) " · " (self.time) " · " (self.tool) }
-                    (diagram::of(&self.hops))
-                    h2 { "Hops" }
-                    p.quiet {
-                        b { "probed" } ": the audit saw it on a connection of its own. "
-                        b { "reported" } ": a server's admin endpoint said so. "
-                        b { "unknown" } ": neither. A note is no part of the verdict."
-                    }
-                    @for (at, hop) in self.hops.iter().enumerate() { (self::hop(at, hop)) }
-                    h2 { "Not checked" }
-                    ul { @for gap in &self.unchecked { li { (printable(gap)) } } }
-                    (certificates("Certificates", &self.inventory.certificates))
-                    (certificates("Certificate authorities", &self.inventory.authorities))
-                    (suites(&self.inventory.suites))
-                }
+        let body = html! {
+            h1 { "TLS audit " (badge(self.verdict)) }
+            p.quiet { (self.headline()) " · " (self.time) " · " (self.tool) }
+            (diagram::of(&self.hops))
+            h2 { "Hops" }
+            p.quiet {
+                b { "probed" } ": the audit saw it on a connection of its own. "
+                b { "reported" } ": a server's admin endpoint said so. "
+                b { "unknown" } ": neither. A note is no part of the verdict."
             }
+            @for (at, hop) in self.hops.iter().enumerate() { (self::hop(at, hop)) }
+            h2 { "Not checked" }
+            ul { @for gap in &self.unchecked { li { (printable(gap)) } } }
+            (certificates("Certificates", &self.inventory.certificates))
+            (certificates("Certificate authorities", &self.inventory.authorities))
+            (suites(&self.inventory.suites))
         };
-        page.into_string()
+        service::html::page(&format!("TLS audit: {}", self.verdict), STYLE, body)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::SocketAddr;
 
-use crate::connect;
+use crate::stream::connect;
 
 /// The status and body of a plain HTTP GET. It is cheap enough to poll, which curl is not.
 #[track_caller]

@@ -9,7 +9,8 @@ use rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedProtocolVersion,
 };
 
-use crate::{Identity, Pki, connect};
+use crate::pki::{Identity, Pki};
+use crate::stream::connect;
 
 /// See [`crate::Peer`] for what to do with it. What was negotiated is in its `conn`.
 pub type ClientStream = StreamOwned<ClientConnection, TcpStream>;

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use redis::{Cmd, Connection, FromRedisValue, cmd};
 
-use crate::{Port, Redis, RedisBuilder, wait_for, wait_until};
+use crate::port::Port;
+use crate::redis_server::{Redis, RedisBuilder};
+use crate::wait::{wait_for, wait_until};
 
 const SHARDS: usize = 3;
 const SLOTS: usize = 16_384;

@@ -1,6 +1,7 @@
 //! Load from h2load, and its count of what failed.
 
-use crate::{Process, Run, command};
+use crate::command::{Run, command};
+use crate::process::Process;
 
 pub struct H2load(Process);
 

@@ -2,7 +2,12 @@
 
 use std::net::SocketAddr;
 
-use crate::{Folder, Identity, Port, Process, Run, command, connect};
+use crate::command::{Run, command};
+use crate::folder::Folder;
+use crate::pki::Identity;
+use crate::port::Port;
+use crate::process::Process;
+use crate::stream::connect;
 
 pub struct Nginx {
     pub process: Process,

@@ -13,7 +13,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use time::{Duration, OffsetDateTime};
 
-use crate::Folder;
+use crate::folder::Folder;
 
 /// One CA. For a certificate from the wrong CA, make a second `Pki`.
 pub struct Pki {

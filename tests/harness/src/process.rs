@@ -9,7 +9,8 @@ use std::thread::{self, JoinHandle};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{Output, wait_for, wait_until};
+use crate::output::Output;
+use crate::wait::{wait_for, wait_until};
 
 /// How much of a child's log a failed test prints.
 const LINES_SHOWN: usize = 60;

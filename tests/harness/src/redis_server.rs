@@ -6,7 +6,12 @@ use std::process::Command;
 
 use redis::{Connection, FromRedisValue, RedisResult};
 
-use crate::{DEADLINE, Folder, Identity, Pki, Port, Process, Run};
+use crate::command::Run;
+use crate::folder::Folder;
+use crate::pki::{Identity, Pki};
+use crate::port::Port;
+use crate::process::Process;
+use crate::wait::DEADLINE;
 
 pub struct Redis {
     /// For signals: SIGSTOP makes a server that is silent without closing.

@@ -6,7 +6,11 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::{Metrics, Process, Run, Signal, everyhop, http_get, wait_until};
+use crate::admin::{Metrics, http_get};
+use crate::command::{Run, everyhop};
+use crate::process::Process;
+use crate::wait::wait_until;
+use rustix::process::Signal;
 
 /// Also a [`Process`], for signals and raw output.
 pub struct Server(Process);
@@ -129,7 +133,7 @@ impl Server {
     #[track_caller]
     pub fn wait_for_metric(&self, selector: &str, value: impl Into<f64>) {
         let value = value.into();
-        let found = crate::poll(crate::DEADLINE, || {
+        let found = crate::wait::poll(crate::wait::DEADLINE, || {
             (self.metric(selector) == value).then_some(())
         });
         assert!(
@@ -140,7 +144,7 @@ impl Server {
     }
 
     pub fn descriptors(&self) -> usize {
-        crate::descriptors(self.pid())
+        crate::process::descriptors(self.pid())
     }
 
     #[track_caller]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustls::{ConnectionCommon, SideData, StreamOwned};
 use socket2::SockRef;
 
-use crate::DEADLINE;
+use crate::wait::DEADLINE;
 
 /// A TCP connection on which no call waits for ever.
 pub fn connect(addr: SocketAddr) -> io::Result<TcpStream> {

@@ -5,7 +5,8 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use crate::{Target, connect};
+use crate::stream::connect;
+use crate::target::Target;
 
 type Recording = Arc<Mutex<Vec<u8>>>;
 

@@ -13,8 +13,10 @@ use rustls::{
 };
 use socket2::SockRef;
 
+use crate::pki::{Identity, Pki};
+use crate::port::Port;
+use crate::stream::Peer;
 use crate::stream::prepare;
-use crate::{Identity, Peer, Pki, Port};
 
 pub type TargetStream = StreamOwned<ServerConnection, TcpStream>;
 

@@ -68,8 +68,8 @@ impl Scanner {
         if !is_bulk && !matches!(kind, b'*' | b'%' | b'~' | b'>') {
             return self.line(kind, input);
         }
-        // RESP2 writes a null as a length of -1.
-        if input.get(self.offset + 1) == Some(&b'-') {
+        // RESP2 writes a null as a string or an array of length -1.
+        if matches!(kind, b'$' | b'*') && input.get(self.offset + 1) == Some(&b'-') {
             return expect(input, self.offset + 1, b"-1\r\n");
         }
         let Some((length, start)) = length(input, self.offset + 1)? else {
@@ -269,6 +269,9 @@ mod tests {
             "HTTP/1.1 400",
             "$\r\n",
             "$-2\r\n",
+            "!-1\r\n",
+            ">-1\r\n",
+            "%-1\r\n",
             "$1\r\nab\r\n",
             "*99999999999999999999\r\n",
             "$999999999\r\n",

@@ -100,10 +100,10 @@ impl Audit {
             .map(|(cert, key)| Identity::read(files, cert, key));
         Ok(Reviewer {
             identities: identities.collect::<Result<_>>()?,
-            cas: Trust::load(files, &self.cas, &[])?,
+            cas: Trust::load(&self.cas, &[])?,
             with_crls: match &self.crls[..] {
                 [] => None,
-                crls => Some(Trust::load(files, &self.cas, crls)?),
+                crls => Some(Trust::load(&self.cas, crls)?),
             },
         })
     }

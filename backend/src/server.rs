@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use arc_swap::ArcSwap;
-use certs::Policy;
 use everyhop_redis::{Dialer, RedisArgs};
 use inventory::{Catalogue, FileArgs, Inventory, Skipped};
 use service::hops::{Direction, Hop, Tally};
 use service::{
     Client, Door, Endpoint, ListenArgs, Loader, Phase, ProcessArgs, Refusal, Server, change, units,
 };
+use tokio::sync::SetOnce;
 
 use crate::budget;
 use crate::http::{self, Api, Limits};
@@ -62,7 +62,8 @@ pub struct Args {
 }
 
 pub struct Config {
-    door: Door,
+    door: Arc<Door>,
+    drain_timeout: Duration,
     limits: Limits,
     source: Source,
 }
@@ -89,10 +90,11 @@ impl Server for Backend {
     type Config = Config;
     type Worker = Worker;
 
-    fn load(args: Args, loader: &mut Loader) -> Result<Config> {
+    fn load(args: Args, loader: &mut Loader, _running: Option<&Self>) -> Result<Config> {
         let door = Door::load(&args.listener, "default", loader)?;
         Ok(Config {
-            door,
+            door: door.into(),
+            drain_timeout: args.process.drain_timeout,
             limits: args.limits,
             source: Source::load(&args, loader)?,
         })
@@ -130,33 +132,24 @@ impl Server for Backend {
 
     async fn serve(worker: Rc<Worker>, mut client: Client) {
         let backend = &worker.backend;
-        let config = backend.config.load_full();
-        let mut verified = match Box::pin(config.door.admit(
-            &mut client,
-            &["h2", "http/1.1", "http/1.0"],
-            &backend.tally,
-        ))
-        .await
-        {
-            Ok(verified) => verified,
+        let door = backend.config.load().door.clone();
+        let protocols = ["h2", "http/1.1", "http/1.0"];
+        let watch = match Box::pin(door.admit(&mut client, &protocols, &backend.tally)).await {
+            Ok(watch) => watch,
             Err(refusal) => return note_refusal(&client, &refusal),
         };
-        drop(config);
-        let chain = client
-            .stream
-            .tls()
-            .and_then(|tls| tls.peer_certificates())
-            .unwrap_or_default()
-            .to_vec();
-        let trust = || backend.config.load().door.tls.as_ref()?.clients().cloned();
-        let is_revoked = tokio::select! {
+        drop(door);
+        let chain = client.stream.peer_chain().to_vec();
+        let drain = SetOnce::new();
+        let untrusted = Door::watch_client(watch, client.address, &chain, &drain, || {
+            let config = backend.config.load();
+            (Some(config.door.clone()), config.drain_timeout)
+        });
+        tokio::select! {
             biased;
-            () = http::serve(&worker.api, &mut client) => return,
-            () = verified.revoked(&chain, None, trust) => true,
-            () = Phase::Stopping.reached() => false,
-        };
-        if is_revoked {
-            tracing::warn!(client = %client.address, "closed the connection of a revoked client");
+            () = untrusted => {}
+            () = http::serve(&worker.api, &mut client, &drain) => return,
+            () = Phase::Stopping.reached() => {}
         }
         client.stream.reset_on_close();
     }
@@ -227,17 +220,13 @@ impl Source {
                     path != "-",
                     "--inventory needs a file, which a reload can read again"
                 );
-                loader.files.watch(path);
+                loader.certs.files.watch(path);
                 let Inventory { catalogue, skipped } = inventory::read(path, &args.columns)?;
                 Ok(Self::Embedded(Arc::new(catalogue), skipped))
             }
             (None, false) => {
-                let dialer = Dialer::load(
-                    &args.redis,
-                    &mut loader.files,
-                    &Policy::default(),
-                    args.listener.allow_plaintext,
-                )?;
+                let dialer =
+                    Dialer::load(&args.redis, loader.certs, args.listener.allow_plaintext)?;
                 Ok(Self::Redis(Arc::new(Deployment::new(
                     dialer,
                     args.redis_timeout,

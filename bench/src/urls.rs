@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use certs::{Files, Identity, Trust};
+use certs::{Files, Identity, Purpose, Trust, Verifier};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use url::{Position, Url};
@@ -181,10 +181,13 @@ impl Target {
 
 fn client(options: &Options) -> Result<ClientConfig> {
     let files = &mut Files::default();
-    let trust = Trust::load(files, &options.urls.ca, &[])?;
+    let trust = Trust::load(&options.urls.ca, &[])?;
     let pair = options.urls.cert.as_ref().zip(options.urls.key.as_ref());
     let identity = pair
-        .map(|(cert, key)| Identity::load(files, cert, key))
+        .map(|(cert, key)| Identity::load(files, cert, key, Purpose::Client))
         .transpose()?;
-    options.load.policy().client(&trust, identity.as_ref())
+    options
+        .load
+        .policy()
+        .client(Verifier::new(&trust), identity.as_ref())
 }

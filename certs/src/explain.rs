@@ -2,9 +2,9 @@
 
 use std::io;
 
-use rustls::{AlertDescription, CertificateError, Error, InvalidMessage};
+use rustls::{AlertDescription, CertificateError, Error, InvalidMessage, PeerIncompatible};
 
-use crate::date;
+use crate::rejection::{Reason, Rejection};
 
 /// Completes a sentence that starts with the peer: "target 10.0.1.7:8443 …".
 /// `ca_flag` and `name_flag` are the settings that would change the verdict.
@@ -14,17 +14,37 @@ pub fn explain(error: &Error, ca_flag: &str, name_flag: Option<&str>) -> String 
         Error::NoCertificatesPresented => {
             format!("presented no certificate, and {ca_flag} requires one")
         }
-        Error::AlertReceived(alert) => refusal(*alert),
+        Error::AlertReceived(alert) => alert_received(*alert),
+        Error::PeerIncompatible(why) => incompatibility(why).into(),
         Error::InvalidMessage(
             InvalidMessage::InvalidContentType | InvalidMessage::UnknownProtocolVersion,
-        ) => "does not speak TLS on this port".into(),
-        Error::NoApplicationProtocol => "offered no application protocol (ALPN) in common".into(),
-        Error::PeerIncompatible(why) => {
-            format!(
-                "has no TLS version, cipher or key exchange in common with the policy ({why:?})"
-            )
+        ) => "does not speak TLS on this port; check the port, and turn its TLS on".into(),
+        Error::InvalidMessage(InvalidMessage::InvalidServerName) => {
+            "sent a server name that is not a host name, as when it includes a port; \
+             have it send the bare name"
+                .into()
         }
-        other => format!("failed in TLS: {other}"),
+        Error::InvalidMessage(
+            InvalidMessage::HandshakePayloadTooLarge | InvalidMessage::CertificatePayloadTooLarge,
+        ) => "sent a handshake message of over 64 KiB; shorten its certificate chain, or the \
+              list of CAs that it asks for"
+            .into(),
+        Error::NoApplicationProtocol => "offered no application protocol (ALPN) in common; \
+             have it offer one that is served here, or none"
+            .into(),
+        Error::DecryptError | Error::PeerSentOversizedRecord => {
+            "sent a damaged TLS record; look for a device on the path that changes traffic".into()
+        }
+        Error::EncryptError => "has had all the records that one TLS 1.2 session may carry; \
+             use TLS 1.3, which renews its keys"
+            .into(),
+        Error::InvalidMessage(_)
+        | Error::InappropriateMessage { .. }
+        | Error::InappropriateHandshakeMessage { .. }
+        | Error::PeerMisbehaved(_) => "sent a message that breaks the TLS protocol; update its \
+             TLS library, or look for a device on the path that changes traffic"
+            .into(),
+        other => format!("could not be served, because of a fault on this host: {other}"),
     }
 }
 
@@ -41,68 +61,97 @@ pub fn explain_io(error: &io::Error, ca_flag: &str, name_flag: Option<&str>) -> 
 
 fn certificate(fault: &CertificateError, ca_flag: &str, name_flag: Option<&str>) -> String {
     use CertificateError::*;
-    match fault {
-        UnknownIssuer | BadSignature => format!(
-            "presented a certificate from an untrusted CA; if that CA is yours, name it with {ca_flag}"
-        ),
-        NotValidForNameContext {
-            expected,
-            presented,
-        } => {
-            let names: Vec<&str> = presented.iter().map(|name| bare(name)).collect();
-            let fix = match (name_flag, names.first()) {
-                (Some(flag), Some(name)) => format!("set {flag} {}", name.escape_debug()),
-                _ => "use a name that it holds, or issue it again with this one".into(),
-            };
-            format!(
-                "presented a certificate for the names {names:?}, not {:?}; {fix}",
-                expected.to_str()
-            )
+    if let Other(other) = fault
+        && let Some(rejection) = other.0.downcast_ref::<Rejection>()
+    {
+        let what = match rejection.reason {
+            Reason::Revoked { .. } => "a revoked certificate",
+            _ => "a certificate that cannot be trusted",
+        };
+        return format!(
+            "presented {what}: {}",
+            rejection.describe(ca_flag, name_flag)
+        );
+    }
+    let what = match fault {
+        UnknownIssuer => {
+            return format!(
+                "presented a certificate from an untrusted CA, or left out an intermediate; \
+                 name a CA of yours with {ca_flag}, or append the intermediate to its chain"
+            );
         }
-        ExpiredContext { not_after, .. } => format!(
-            "presented a certificate that expired at {}; renew it",
-            date(not_after.as_secs() as i64)
-        ),
-        Expired => "presented a certificate that has expired; renew it".into(),
-        NotValidYetContext { not_before, .. } => format!(
-            "presented a certificate that is not valid until {}; check both clocks",
-            date(not_before.as_secs() as i64)
-        ),
-        Revoked => "presented a revoked certificate".into(),
-        UnknownRevocationStatus => {
-            "presented a chain that the CRLs do not cover; give a CRL from each CA in it".into()
+        NotValidForName => match name_flag {
+            Some(flag) => &format!("is for other names; set {flag} to one that it holds"),
+            None => "is for other names; dial one that it holds",
+        },
+        Expired => "has expired; renew it",
+        NotValidYet => "is not valid yet; check both clocks",
+        Revoked => "is revoked; have a new one issued, for a new key",
+        BadSignature => "does not match the key that it signed with; give it a matching pair",
+        _ => {
+            "is malformed, or has a key that is not supported; \
+             `everyhop certs inspect FILE` gives the cause"
         }
-        ExpiredRevocationList | ExpiredRevocationListContext { .. } => {
-            "cannot be verified, because the CRL has lapsed; get a current one from the CA".into()
+    };
+    format!("presented a certificate that {what}")
+}
+
+fn incompatibility(why: &PeerIncompatible) -> &'static str {
+    use PeerIncompatible::*;
+    match why {
+        Tls12NotOffered | ServerDoesNotSupportTls12Or13 | SignatureAlgorithmsExtensionRequired => {
+            "speaks only TLS 1.1 or older; it needs TLS 1.2 or 1.3"
         }
-        InvalidPurpose | InvalidPurposeContext { .. } => {
-            format!("presented a certificate that was issued for another role ({fault})")
+        Tls12NotOfferedOrEnabled
+        | SupportedVersionsExtensionRequired
+        | ServerTlsVersionIsDisabledByOurConfig => {
+            "has no TLS version in common with the policy; turn TLS 1.3 on there, \
+             or lower the minimum version to 1.2"
         }
-        other => format!("presented a certificate that cannot be verified: {other}"),
+        NoCipherSuitesInCommon => {
+            "has no cipher suite in common with the policy; it needs ECDHE with AES-GCM or \
+             ChaCha20-Poly1305, for the certificate's kind of key"
+        }
+        NoKxGroupsInCommon | NamedGroupsExtensionRequired | KeyShareExtensionRequired => {
+            "has no key exchange in common with the policy; it needs X25519MLKEM768, X25519, \
+             P-256 or P-384, and one that the key exchange setting allows"
+        }
+        NoSignatureSchemesInCommon | NoCertificateRequestSignatureSchemesInCommon => {
+            "has no signature algorithm for the certificate's key; use a P-256 or an RSA certificate"
+        }
+        _ => "needs a TLS feature that is not supported; update its TLS library",
     }
 }
 
-fn refusal(alert: AlertDescription) -> String {
+fn alert_received(alert: AlertDescription) -> String {
     use AlertDescription::*;
     let why = match alert {
-        CertificateRequired => "it requires a client certificate",
-        UnknownCA | BadCertificate | CertificateUnknown | DecryptError => {
-            "it does not trust our certificate"
+        CertificateRequired => "it requires a client certificate; give one that it trusts",
+        UnknownCA | BadCertificate | CertificateUnknown | DecryptError | AccessDenied => {
+            "it does not trust our certificate; give it our CA, check that our chain has its \
+             intermediates, and see its log"
         }
-        CertificateExpired => "our certificate has expired",
-        CertificateRevoked => "our certificate is revoked",
-        ProtocolVersion => "it has no TLS version in common with us",
-        NoApplicationProtocol => "it speaks none of the offered application protocols",
-        HandshakeFailure => "it has no cipher in common with us, or requires a client certificate",
-        _ => "it gave no other reason",
+        UnsupportedCertificate => {
+            "our certificate was not issued for this use; check its extended key usage"
+        }
+        CertificateExpired => "our certificate, or a CA above it, has expired; renew it",
+        CertificateRevoked => "our certificate is revoked; have a new one issued",
+        ProtocolVersion => "it has no TLS version in common with us; turn TLS 1.3 on there",
+        NoApplicationProtocol => {
+            "it speaks none of the offered application protocols; check the ALPN settings"
+        }
+        UnrecognisedName => "it serves no such server name; check the name that is dialled",
+        HandshakeFailure | InsufficientSecurity => {
+            "it has no cipher suite or key exchange in common with us, or requires a client \
+             certificate; its log says which"
+        }
+        _ => "it gave no other reason; see its log",
     };
-    format!("refused the connection with the alert {alert:?}: {why}")
-}
-
-/// rustls lists names as `DnsName("a.example")` and `IpAddress(10.0.0.1)`.
-fn bare(name: &str) -> &str {
-    let inner = name
-        .split_once('(')
-        .map_or(name, |(_, rest)| rest.trim_end_matches(')'));
-    inner.trim_matches('"')
+    match alert.as_str() {
+        Some(name) => format!("refused the connection with the alert {name}: {why}"),
+        None => format!(
+            "refused the connection with alert {}: {why}",
+            u8::from(alert)
+        ),
+    }
 }

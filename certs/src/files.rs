@@ -6,8 +6,10 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::summary::now;
+
 /// Far above a system's CA bundle or a CRL of a million entries.
-const LARGEST_FILE: u64 = 64 << 20;
+const MAX_FILE_SIZE: u64 = 64 << 20;
 
 /// Every file that a load has read or tried to read.
 #[derive(Debug, Default)]
@@ -15,6 +17,8 @@ pub struct Files {
     paths: Vec<PathBuf>,
     when_read: Stamps,
     expiries: Vec<Expiry>,
+    /// When something that was read next expires or becomes valid.
+    reload_at: Option<i64>,
 }
 
 /// The state of each file at one moment. A rewrite, a rename and a symlink swap all change it.
@@ -45,12 +49,12 @@ impl Files {
         let context = || format!("cannot read {}", path.display());
         let size = fs::metadata(path).with_context(context)?.len();
         ensure!(
-            size <= LARGEST_FILE,
+            size <= MAX_FILE_SIZE,
             "{} is larger than 64 MiB",
             path.display()
         );
         let bytes = fs::read(path);
-        if bytes.as_ref().is_err_and(may_pass) {
+        if bytes.as_ref().is_err_and(is_transient) {
             // No stamp matches this, so the file counts as changed and is read again.
             self.when_read.0.push(None);
         }
@@ -70,18 +74,29 @@ impl Files {
     }
 
     pub(crate) fn expires(&mut self, kind: &'static str, file: &Path, subject: &str, at: i64) {
-        let (file, subject) = (file.to_owned(), subject.to_owned());
+        self.reload_at(at + 1);
         self.expiries.push(Expiry {
             kind,
-            file,
-            subject,
+            file: file.to_owned(),
+            subject: subject.to_owned(),
             at,
         });
+    }
+
+    pub(crate) fn reload_at(&mut self, at: i64) {
+        if at > now() {
+            self.reload_at = Some(self.reload_at.map_or(at, |earlier| earlier.min(at)));
+        }
+    }
+
+    /// Whether a date has passed that changes what the files mean.
+    pub fn is_reload_due(&self) -> bool {
+        self.reload_at.is_some_and(|at| at <= now())
     }
 }
 
 /// Whether a read may work later with no change to the file, as after a shortage of descriptors.
-fn may_pass(error: &io::Error) -> bool {
+fn is_transient(error: &io::Error) -> bool {
     use io::ErrorKind::{IsADirectory, NotFound, PermissionDenied};
     !matches!(error.kind(), IsADirectory | NotFound | PermissionDenied)
 }

@@ -3,108 +3,95 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use crate::{Files, Summary, date, now, pem};
-
-/// Some CAs start a certificate at the moment of issue, by a clock that may be ahead of ours.
-const CLOCK_SKEW_SECONDS: i64 = 5 * 60;
+use crate::certificate::Certificate;
+use crate::files::Files;
+use crate::pem;
+use crate::rejection::{Purpose, Reason, Rejection};
+use crate::summary::{CLOCK_SKEW_SECONDS, Summary, now};
 
 #[derive(Clone, Debug)]
 pub struct Identity {
     certified: Arc<CertifiedKey>,
-    chain: Vec<Summary>,
+    chain: Arc<[Certificate]>,
 }
 
 impl Identity {
-    /// The two paths may name one file that holds both.
-    pub fn load(files: &mut Files, cert: &Path, key: &Path) -> Result<Self> {
+    /// Refuses a pair that every peer would refuse. The two paths may name one file that holds both.
+    pub fn load(files: &mut Files, cert: &Path, key: &Path, purpose: Purpose) -> Result<Self> {
         let identity = Self::read(files, cert, key)?;
-        let (chain, cert_file) = (identity.chain(), cert.display());
-        let leaf = &chain[0];
-        ensure!(
-            leaf.not_after >= now(),
-            "the certificate for {:?} in {cert_file} expired at {}; renew it",
-            leaf.label(),
-            date(leaf.not_after)
-        );
-        ensure!(
-            leaf.not_before <= now() + CLOCK_SKEW_SECONDS,
-            "the certificate for {:?} in {cert_file} is not valid until {}; \
-             check this host's clock, or load it then",
-            leaf.label(),
-            date(leaf.not_before)
-        );
-        for certificate in chain {
-            files.expires(
-                "certificate",
-                cert,
-                certificate.label(),
-                certificate.not_after,
-            );
+        for certificate in identity.chain.iter() {
+            files.reload_at(certificate.summary.not_before - CLOCK_SKEW_SECONDS);
         }
+        check_leaf_and_issuer(&identity.chain, purpose)
+            .with_context(|| format!("{} cannot be used", cert.display()))?;
         Ok(identity)
     }
 
-    /// As [`Identity::load`], but its dates are not checked, to see how a peer treats it.
+    /// Checks only that the key and the chain belong together, to see how a peer treats them.
     pub fn read(files: &mut Files, cert: &Path, key: &Path) -> Result<Self> {
         // Both are read before either can fail, so that a change to either is noticed.
         let certificates = pem::read::<CertificateDer>(files, cert, "certificate");
         let keys = pem::read::<PrivateKeyDer>(files, key, "private key");
-        let (certificates, keys) = (certificates?, keys?);
-        let (cert_file, key_file) = (cert.display(), key.display());
-        let signer = any_supported_type(&keys[0]).map_err(|_| {
+        let certificates = certificates?;
+        let signer = any_supported_type(&keys?[0]).map_err(|_| {
             anyhow!(
-                "the key in {key_file} cannot be used; \
-                 use P-256, P-384, P-521, Ed25519, or RSA of 2,048 to 8,192 bits"
+                "the key in {} cannot be used; \
+                 use P-256, P-384, P-521, Ed25519, or RSA of 2,048 to 8,192 bits",
+                key.display()
             )
         })?;
-        let chain = certificates
-            .iter()
-            .map(|der| Summary::of(der))
-            .collect::<Result<Vec<_>>>()
-            .with_context(|| format!("{cert_file} is damaged"))?;
+        let chain = parse_all(&certificates, cert)?;
 
-        let holds_key = |der: &CertificateDer<'static>| {
-            CertifiedKey::new(vec![der.clone()], signer.clone())
-                .keys_match()
-                .is_ok()
-        };
-        let Some(own) = certificates.iter().position(holds_key) else {
+        let public_key = signer.public_key();
+        let holds_key = |found: &Certificate| public_key.as_deref() == Some(&found.public_key[..]);
+        let Some(own) = chain.iter().position(holds_key) else {
             bail!(
-                "the key in {key_file} does not match the certificate for {:?} in {cert_file}; \
+                "the key in {} does not match the certificate for {:?} in {}; \
                  give the pair that was issued together",
-                chain[0].label()
+                key.display(),
+                chain[0].summary.label(),
+                cert.display()
             );
         };
-        if let Some(early) = if own == 0 {
-            before_its_subject(&chain)
-        } else {
-            Some(&chain[0])
-        } {
+        let early = match own {
+            0 => before_its_subject(&chain),
+            _ => Some(&chain[0]),
+        };
+        if let Some(early) = early {
             bail!(
-                "the chain in {cert_file} is in the wrong order: {:?} comes too early; \
+                "the chain in {} is in the wrong order: {:?} comes too early; \
                  put {:?} first, and then each issuer after the certificate that it signed",
-                early.label(),
-                chain[own].label()
+                cert.display(),
+                early.summary.label(),
+                chain[own].summary.label()
             );
         }
         Ok(Self {
             certified: Arc::new(CertifiedKey::new(certificates, signer)),
-            chain,
+            chain: chain.into(),
         })
     }
 
+    pub fn leaf(&self) -> &Summary {
+        &self.chain[0].summary
+    }
+
     /// The leaf comes first.
-    pub fn chain(&self) -> &[Summary] {
-        &self.chain
+    pub fn chain(&self) -> impl Iterator<Item = &Summary> {
+        self.chain.iter().map(|certificate| &certificate.summary)
     }
 
     pub fn certified(&self) -> Arc<CertifiedKey> {
         self.certified.clone()
+    }
+
+    pub(crate) fn check_whole_chain(&self, purpose: Purpose) -> Result<(), Rejection> {
+        check_own_chain(&self.chain, purpose)
     }
 
     pub(crate) fn resolver(&self) -> Arc<SingleCertAndKey> {
@@ -114,14 +101,76 @@ impl Identity {
 
 impl PartialEq for Identity {
     fn eq(&self, other: &Self) -> bool {
-        self.chain == other.chain
+        self.certified.cert == other.certified.cert
     }
 }
 
+pub(crate) fn parse_all(ders: &[CertificateDer], file: &Path) -> Result<Vec<Certificate>> {
+    let parsed: Option<_> = ders.iter().map(|der| Certificate::parse(der)).collect();
+    parsed.with_context(|| {
+        format!(
+            "{} holds a certificate that is damaged, or not well-formed X.509; get it again",
+            file.display()
+        )
+    })
+}
+
+/// Checks a chain that we present, for what any peer would refuse in it.
+pub(crate) fn check_own_chain(chain: &[Certificate], purpose: Purpose) -> Result<(), Rejection> {
+    check_leaf_and_issuer(chain, purpose)?;
+    chain[1..]
+        .iter()
+        .try_for_each(|ca| check_own_ca(ca, purpose))
+}
+
+/// Every path has these two. The rest of a chain may be a cross-signature that peers do not need.
+fn check_leaf_and_issuer(chain: &[Certificate], purpose: Purpose) -> Result<(), Rejection> {
+    let leaf = &chain[0];
+    check_own_dates(leaf)?;
+    allow_other_algorithms(leaf.check_leaf(purpose))?;
+    let issuers = (chain[1..].iter()).filter(|ca| ca.is_named_by(leaf) && ca.subject != ca.issuer);
+    let checks = issuers.map(|ca| check_own_ca(ca, purpose));
+    checks.reduce(Result::or).unwrap_or(Ok(()))
+}
+
+fn check_own_ca(ca: &Certificate, purpose: Purpose) -> Result<(), Rejection> {
+    check_own_dates(ca)?;
+    // A peer uses its own copy of a root.
+    if ca.subject == ca.issuer {
+        return Ok(());
+    }
+    ca.check_ca()?;
+    ca.check_purpose(purpose)?;
+    allow_other_algorithms(ca.check_signature_algorithm())
+}
+
+fn check_own_dates(certificate: &Certificate) -> Result<(), Rejection> {
+    let now = now();
+    certificate.check_dates(
+        certificate
+            .summary
+            .not_before
+            .clamp(now, now + CLOCK_SKEW_SECONDS),
+    )
+}
+
+/// Other TLS libraries verify more signature algorithms than ours, but none accepts a broken one.
+fn allow_other_algorithms(checked: Result<(), Rejection>) -> Result<(), Rejection> {
+    let is_broken = |name: &str| {
+        ["sha1", "md5"]
+            .iter()
+            .any(|it| name.to_lowercase().contains(it))
+    };
+    checked.or_else(|rejection| match &rejection.reason {
+        Reason::SignatureAlgorithm { name } if !is_broken(name) => Ok(()),
+        _ => Err(rejection),
+    })
+}
+
 /// Finds an issuer that signed only certificates which come after it.
-fn before_its_subject(chain: &[Summary]) -> Option<&Summary> {
+fn before_its_subject(chain: &[Certificate]) -> Option<&Certificate> {
     let signed =
-        |issuer: &Summary, some: &[Summary]| some.iter().any(|c| c.issuer == issuer.subject);
+        |ca: &Certificate, some: &[Certificate]| some.iter().any(|c| c.issuer == ca.subject);
     (1..chain.len())
         .find(|&at| !signed(&chain[at], &chain[..at]) && signed(&chain[at], &chain[at + 1..]))
         .map(|at| &chain[at])

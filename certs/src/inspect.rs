@@ -4,12 +4,19 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
-use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, ServerName};
+use anyhow::Result;
+use rustls::pki_types::{CertificateDer, ServerName};
 use serde::Serialize;
+use x509_parser::num_bigint::BigUint;
 use x509_parser::prelude::{CertificateRevocationList, FromDer};
 
-use crate::{Files, Identity, Summary, Trust, date, explain, now, pem, printable};
+use crate::crl::Crl;
+use crate::files::Files;
+use crate::identity::{Identity, check_own_chain, parse_all};
+use crate::pem;
+use crate::rejection::{Purpose, Reason};
+use crate::summary::{CLOCK_SKEW_SECONDS, Summary, date, now, printable};
+use crate::trust::{CaSource, Peer, Trust};
 
 /// What to check a file against, beside its own dates.
 #[derive(Clone, Debug, Default)]
@@ -41,16 +48,12 @@ pub struct RevocationList {
 impl Inspection {
     /// Inspects a file of certificates or CRLs. One that holds neither is an error.
     pub fn of_file(path: &Path, checks: &Checks) -> Result<Self> {
-        let files = &mut Files::default();
+        let bytes = Files::default().read(path)?;
         let mut found = Self::named(path);
-        match pem::read::<CertificateDer>(files, path, "certificate") {
+        match pem::parse::<CertificateDer>(&bytes, path, "certificate") {
             Ok(chain) => found.add_chain(path, &chain, checks)?,
-            Err(error) => {
-                let lists = pem::read::<CertificateRevocationListDer>(files, path, "CRL");
-                for der in lists.map_err(|_| error)? {
-                    found.add_list(&der, checks)?;
-                }
-            }
+            Err(_) if has_crl(&bytes, path) => found.add_crls(path, &bytes, checks)?,
+            Err(error) => return Err(error),
         }
         Ok(found)
     }
@@ -62,16 +65,15 @@ impl Inspection {
         }
     }
 
-    fn add_chain(&mut self, path: &Path, chain: &[CertificateDer], checks: &Checks) -> Result<()> {
-        for der in chain {
-            let summary = Summary::of(der).map_err(|error| error.context(self.file.clone()))?;
+    fn add_chain(&mut self, path: &Path, ders: &[CertificateDer], checks: &Checks) -> Result<()> {
+        let chain = parse_all(ders, path)?;
+        for summary in chain.iter().map(|certificate| &certificate.summary) {
             self.check_expiry(summary.label(), summary.not_after, checks.within);
-            if summary.not_before > now() {
-                let (label, start) = (summary.label(), date(summary.not_before));
-                self.faults
-                    .push(format!("{label} is not valid until {start}"));
+            if summary.not_before > now() + CLOCK_SKEW_SECONDS {
+                let start = date(summary.not_before);
+                (self.faults).push(format!("{} is not valid until {start}", summary.label()));
             }
-            self.certificates.push(summary);
+            self.certificates.push(summary.clone());
         }
         if let Some(key) = &checks.key {
             match Identity::read(&mut Files::default(), path, key) {
@@ -79,55 +81,89 @@ impl Inspection {
                 Err(error) => self.faults.push(format!("{error:#}")),
             }
         }
-        let is_expired = self.certificates[0].not_after < now();
-        if !is_expired && (!checks.cas.is_empty() || checks.host.is_some()) {
-            self.verify(chain, checks)?;
+        let is_verified = !checks.cas.is_empty() || checks.host.is_some();
+        let trust = is_verified.then(|| Trust::load(&checks.cas, &checks.crls));
+        let trust = trust.transpose()?;
+        let leaf = &chain[0];
+        let is_version_1_root = leaf.subject == leaf.issuer && leaf.check_ca().is_ok();
+        if (leaf.summary.is_ca || is_version_1_root) && !is_verified && checks.key.is_none() {
+            let signers = chain.iter().filter(|ca| ca.summary.is_ca);
+            let faults = signers.filter_map(|ca| ca.check_ca().err());
+            self.faults.extend(faults.map(|fault| fault.to_string()));
+            return Ok(());
         }
-        Ok(())
-    }
 
-    fn verify(&mut self, chain: &[CertificateDer], checks: &Checks) -> Result<()> {
-        let trust = Trust::load(&mut Files::default(), &checks.cas, &checks.crls)?;
-        let leaf = &self.certificates[0];
-        let own_name = leaf.names.iter().find_map(|name| {
-            ServerName::try_from(name.replace('*', "any"))
-                .ok()
-                .filter(|_| leaf.for_servers)
-        });
-        let verified = match checks.host.clone().or(own_name) {
-            Some(name) => trust.verify_server(chain, &name, now()),
-            None if leaf.for_clients => trust.verify_client(chain, now()),
-            None => bail!(
-                "{} is for servers, but holds no name that a client could dial",
-                self.file
-            ),
+        let check = |purpose| {
+            let peer = checks.host.as_ref().map(Peer::Server);
+            match (&trust, peer) {
+                (Some(trust), Some(server)) => trust.verify(ders, server).map(drop),
+                (Some(trust), None) => {
+                    (leaf.check_dates(now())).and_then(|()| trust.verify_path(ders, purpose))
+                }
+                (None, _) => check_own_chain(&chain, purpose),
+            }
         };
-        match verified {
-            Ok(()) if trust.checks_revocation() => self.notes.push("verified, not revoked".into()),
-            Ok(()) => self.notes.push("verified, revocation not checked".into()),
-            Err(error) => {
-                let why = explain(&error, "--ca", None);
-                self.faults.push(format!("a peer would say that it {why}"));
+        // It is sound if it can serve either purpose.
+        let checked = match leaf.summary.for_servers {
+            true => check(Purpose::Server).or_else(|fault| check(Purpose::Client).or(Err(fault))),
+            false => check(Purpose::Client),
+        };
+        match (checked, trust) {
+            (Ok(()), None) => {}
+            (Ok(()), Some(trust)) if trust.checks_revocation() => {
+                self.notes.push("verified, not revoked".into())
+            }
+            (Ok(()), Some(_)) => self.notes.push("verified, revocation not checked".into()),
+            (Err(rejection), _) => {
+                let is_dated = matches!(
+                    rejection.reason,
+                    Reason::Expired(_) | Reason::NotYetValid(_)
+                );
+                if !is_dated || self.faults.is_empty() {
+                    self.faults.push(rejection.to_string());
+                }
             }
         }
         Ok(())
     }
 
-    fn add_list(&mut self, der: &[u8], checks: &Checks) -> Result<()> {
-        let (_, list) = CertificateRevocationList::from_der(der)
-            .map_err(|error| anyhow!("the CRL in {} is damaged: {error}", self.file))?;
-        let revoked = list.iter_revoked_certificates();
-        let list = RevocationList {
-            issuer: list.issuer().to_string(),
-            next_update: list.next_update().map(|time| time.timestamp()),
-            revoked_serials: revoked
-                .map(|entry| hex::encode(entry.serial().to_bytes_be()))
-                .collect(),
-        };
-        if let Some(at) = list.next_update {
-            self.check_expiry(&format!("the CRL from {}", list.issuer), at, checks.within);
+    fn add_crls(&mut self, path: &Path, bytes: &[u8], checks: &Checks) -> Result<()> {
+        let mut crls = Vec::new();
+        for der in pem::crls(bytes, path) {
+            let crl = match der.and_then(|der| Crl::parse(&der, path)) {
+                Ok(crl) => crl,
+                Err(fault) => {
+                    self.faults.push(format!("{fault:#}"));
+                    continue;
+                }
+            };
+            let as_hex = |serial: &[u8]| hex::encode(BigUint::from_bytes_be(serial).to_bytes_be());
+            let mut revoked_serials: Vec<_> = crl.serials.iter().map(|it| as_hex(it)).collect();
+            revoked_serials.sort();
+            self.revocation_lists.push(RevocationList {
+                issuer: crl.issuer_name.clone(),
+                next_update: crl.next_update,
+                revoked_serials,
+            });
+            crls.push(crl.into());
         }
-        self.revocation_lists.push(list);
+        if !self.faults.is_empty() {
+            return Ok(());
+        }
+        let trust = match checks.cas.is_empty() {
+            true => Trust::new(Vec::new(), crls, CaSource::System),
+            false => Trust::load(&checks.cas, &[path.to_owned()])?,
+        };
+        self.faults = trust.examine("--ca").faults;
+        for crl in trust.crls(now()).filter(|crl| crl.is_complete) {
+            if let Some(at) = crl.next_update.filter(|at| *at > now()) {
+                self.check_expiry(
+                    &format!("the CRL from {}", crl.issuer_name),
+                    at,
+                    checks.within,
+                );
+            }
+        }
         Ok(())
     }
 
@@ -140,6 +176,11 @@ impl Inspection {
             Ok(_) => {}
         }
     }
+}
+
+fn has_crl(bytes: &[u8], path: &Path) -> bool {
+    let mut found = pem::crls(bytes, path).into_iter().flatten();
+    found.any(|der| CertificateRevocationList::from_der(&der).is_ok())
 }
 
 impl fmt::Display for Inspection {
@@ -164,7 +205,8 @@ impl fmt::Display for Inspection {
             if !summary.names.is_empty() {
                 row("names", &summary.names.join(", "))?;
             }
-            let (from, to) = (date(summary.not_before), date(summary.not_after));
+            let from = date(summary.not_before);
+            let to = date(summary.not_after);
             let days = (summary.not_after - now()).max(0) / (24 * 60 * 60);
             row("valid", &format!("{from} to {to}  ({days} days left)"))?;
             row("serial", &summary.serial)?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::ValueEnum;
 use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, kx_group};
 use rustls::crypto::{CryptoProvider, SupportedKxGroup};
@@ -10,7 +10,8 @@ use rustls::server::{NoClientAuth, NoServerSessionStorage};
 use rustls::version::{TLS12, TLS13};
 use rustls::{ClientConfig, ServerConfig, SupportedProtocolVersion};
 
-use crate::{Identity, Tickets, Trust};
+use crate::identity::Identity;
+use crate::verifier::Verifier;
 
 /// Forward secrecy and authenticated encryption only. The fields can narrow that, never widen it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -64,28 +65,29 @@ impl Policy {
         })
     }
 
-    /// Verifies the server against `trust`, and presents `identity` if it asks for one.
-    pub fn client(&self, trust: &Trust, identity: Option<&Identity>) -> Result<ClientConfig> {
+    /// Verifies the server, and presents `identity` if it asks for one.
+    pub fn client(
+        &self,
+        verifier: Arc<Verifier>,
+        identity: Option<&Identity>,
+    ) -> Result<ClientConfig> {
         let builder = ClientConfig::builder_with_provider(self.provider())
             .with_protocol_versions(self.versions())?
-            .with_webpki_verifier(trust.of_servers.clone());
+            .dangerous()
+            .with_custom_certificate_verifier(verifier);
         Ok(match identity {
             Some(identity) => builder.with_client_cert_resolver(identity.resolver()),
             None => builder.with_no_client_auth(),
         })
     }
 
-    /// With `clients`, a client certificate from that trust is required.
-    pub fn server(&self, identity: &Identity, clients: Option<&Trust>) -> Result<ServerConfig> {
-        let leaf = &identity.chain()[0];
-        ensure!(
-            leaf.for_servers,
-            "the certificate for {:?} was not issued for a server, so clients would refuse it; \
-             give one whose extended key usage has serverAuth",
-            leaf.label()
-        );
-        let verifier =
-            clients.map_or_else(|| Arc::new(NoClientAuth) as _, |t| t.of_clients.clone());
+    /// With `clients`, a client certificate is required. The caller adds a ticketer.
+    pub fn server(
+        &self,
+        identity: &Identity,
+        clients: Option<Arc<Verifier>>,
+    ) -> Result<ServerConfig, rustls::Error> {
+        let verifier = clients.map_or_else(|| Arc::new(NoClientAuth) as _, |found| found as _);
         let mut config = ServerConfig::builder_with_provider(self.provider())
             .with_protocol_versions(self.versions())?
             .with_client_cert_verifier(verifier)
@@ -95,7 +97,6 @@ impl Policy {
         // Each connection replaces the ticket that it used, so a client never runs short.
         config.send_tls13_tickets = 1;
         config.session_storage = Arc::new(NoServerSessionStorage {});
-        config.ticketer = Tickets::local()?.scoped("", clients);
         Ok(config)
     }
 

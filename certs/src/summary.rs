@@ -6,9 +6,13 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Result, anyhow};
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
+use x509_parser::asn1_rs::Oid;
 use x509_parser::objects::{oid_registry, oid2sn};
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 use x509_parser::public_key::PublicKey;
+
+/// Some CAs date what they sign from that moment, by a clock that may be ahead of ours.
+pub(crate) const CLOCK_SKEW_SECONDS: i64 = 5 * 60;
 
 /// The text in these fields is the peer's own: escape it wherever it is shown.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +42,10 @@ impl Summary {
     pub fn of(der: &[u8]) -> Result<Self> {
         let (_, certificate) = X509Certificate::from_der(der)
             .map_err(|error| anyhow!("not an X.509 certificate: {error}"))?;
+        Ok(Self::of_parsed(&certificate, der))
+    }
+
+    pub(crate) fn of_parsed(certificate: &X509Certificate, der: &[u8]) -> Self {
         let alternatives = certificate.subject_alternative_name().ok().flatten();
         let names = alternatives
             .iter()
@@ -46,7 +54,7 @@ impl Summary {
         let usage = certificate.extended_key_usage().ok().flatten();
         let usage = usage.map(|found| found.value);
         let signature = &certificate.signature_algorithm.algorithm;
-        Ok(Self {
+        Self {
             subject: certificate.subject().to_string(),
             issuer: certificate.issuer().to_string(),
             common_name: common_name
@@ -56,14 +64,13 @@ impl Summary {
             serial: hex::encode(certificate.serial.to_bytes_be()),
             not_before: certificate.validity().not_before.timestamp(),
             not_after: certificate.validity().not_after.timestamp(),
-            key: key(&certificate),
-            signature: oid2sn(signature, oid_registry())
-                .map_or_else(|_| signature.to_id_string(), str::to_owned),
+            key: key(certificate),
+            signature: algorithm_name(signature),
             is_ca: certificate.is_ca(),
             for_servers: usage.is_none_or(|usage| usage.server_auth),
             for_clients: usage.is_none_or(|usage| usage.client_auth),
             sha256: hex::encode(digest(&SHA256, der)),
-        })
+        }
     }
 
     /// Summarises the certificates of a chain that can be parsed.
@@ -109,11 +116,13 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-pub(crate) fn not_after(der: &[u8]) -> Option<i64> {
-    let mut parser =
-        x509_parser::prelude::X509CertificateParser::new().with_deep_parse_extensions(false);
-    let (_, certificate) = x509_parser::nom::Parser::parse(&mut parser, der).ok()?;
-    Some(certificate.validity().not_after.timestamp())
+pub(crate) fn algorithm_name(oid: &Oid) -> String {
+    match oid2sn(oid, oid_registry()) {
+        Ok(name) => name.to_owned(),
+        // The registry lacks this one.
+        Err(_) if oid.to_id_string() == "1.2.840.10045.4.1" => "ecdsa-with-SHA1".to_owned(),
+        Err(_) => oid.to_id_string(),
+    }
 }
 
 fn name(name: &GeneralName) -> Option<String> {

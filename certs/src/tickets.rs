@@ -10,9 +10,13 @@ use aws_lc_rs::{digest, hmac, rand};
 use rustls::crypto::aws_lc_rs::Ticketer;
 use rustls::server::ProducesTickets;
 
-use crate::{Files, Trust};
+use crate::files::Files;
+use crate::summary::now;
+use crate::verifier::Verifier;
 
-const MOST_KEYS: usize = 8;
+const MAX_KEYS: usize = 8;
+/// Instances of different releases may share keys, and must not misread each other's tickets.
+const LAYOUT: &[u8] = b"scope, expiry, session";
 const SALT_BYTES: usize = 16;
 const SHARED_LIFETIME_SECONDS: u32 = 6 * 60 * 60;
 
@@ -29,7 +33,8 @@ impl Tickets {
 
     /// Keys that several instances share: one to a line. The first seals and all of them open.
     pub fn shared(files: &mut Files, path: &Path) -> Result<Self> {
-        let (bytes, file) = (files.read(path)?, path.display());
+        let bytes = files.read(path)?;
+        let file = path.display();
         let mut keys = Vec::new();
         let text = String::from_utf8_lossy(&bytes);
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim))
@@ -47,21 +52,23 @@ impl Tickets {
             keys.push(hmac::Key::new(hmac::HMAC_SHA256, &key));
         }
         ensure!(
-            (1..=MOST_KEYS).contains(&keys.len()),
-            "{file} holds {} ticket keys; it needs 1 to {MOST_KEYS}, each from `openssl rand -hex 32`",
+            (1..=MAX_KEYS).contains(&keys.len()),
+            "{file} holds {} ticket keys; it needs 1 to {MAX_KEYS}, each from `openssl rand -hex 32`",
             keys.len()
         );
         Ok(Self(Arc::new(Shared(keys))))
     }
 
     /// Tickets that resume only under the same `name` and the same rules for client certificates.
-    /// Resumption skips chain and CRL checks, so a change of trust must void them.
-    pub fn scoped(&self, name: &str, clients: Option<&Trust>) -> Arc<dyn ProducesTickets> {
-        let trust = clients.map_or(&[0; 32], Trust::digest);
-        let scope = digest::digest(&digest::SHA256, &[trust, name.as_bytes()].concat());
+    /// Resumption skips chain and CRL checks, so a change of trust voids them, and so does the
+    /// expiry of anything that the client was verified with. `client` is one handshake's verifier.
+    pub fn scoped(&self, name: &str, client: Option<Arc<Verifier>>) -> Arc<dyn ProducesTickets> {
+        let trust = client.as_ref().map_or(&[0; 32], |it| it.trust().digest());
+        let scope = digest::digest(&digest::SHA256, &[LAYOUT, trust, name.as_bytes()].concat());
         Arc::new(Scoped {
             keys: self.0.clone(),
             scope,
+            client,
         })
     }
 }
@@ -70,6 +77,7 @@ impl Tickets {
 struct Scoped {
     keys: Arc<dyn ProducesTickets>,
     scope: digest::Digest,
+    client: Option<Arc<Verifier>>,
 }
 
 impl ProducesTickets for Scoped {
@@ -82,16 +90,19 @@ impl ProducesTickets for Scoped {
     }
 
     fn encrypt(&self, session: &[u8]) -> Option<Vec<u8>> {
-        self.keys.encrypt(&[self.scope.as_ref(), session].concat())
+        let valid_until = self.client.as_ref().map_or(i64::MAX, |it| it.valid_until());
+        let plaintext = [self.scope.as_ref(), &valid_until.to_be_bytes(), session].concat();
+        self.keys.encrypt(&plaintext)
     }
 
     fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
-        Some(
-            self.keys
-                .decrypt(ticket)?
-                .strip_prefix(self.scope.as_ref())?
-                .to_vec(),
-        )
+        let plaintext = self.keys.decrypt(ticket)?;
+        let in_scope = plaintext.strip_prefix(self.scope.as_ref())?;
+        let (valid_until, session) = in_scope.split_first_chunk()?;
+        let valid_until = Some(i64::from_be_bytes(*valid_until)).filter(|until| *until > now())?;
+        // The ticket that replaces this one must expire with it.
+        self.client.iter().for_each(|it| it.expire_by(valid_until));
+        Some(session.to_vec())
     }
 }
 
@@ -122,7 +133,7 @@ impl ProducesTickets for Shared {
         let mut salt = [0; SALT_BYTES];
         rand::fill(&mut salt).ok()?;
         let (key, nonce) = Self::cipher(self.0.first()?, &salt)?;
-        let mut sealed = [&crate::now().to_be_bytes(), session].concat();
+        let mut sealed = [&now().to_be_bytes(), session].concat();
         key.seal_in_place_append_tag(nonce, Aad::empty(), &mut sealed)
             .ok()?;
         Some([&salt, sealed.as_slice()].concat())
@@ -131,10 +142,11 @@ impl ProducesTickets for Shared {
     fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
         let (salt, sealed) = ticket.split_at_checked(SALT_BYTES)?;
         self.0.iter().find_map(|key| {
-            let ((key, nonce), mut sealed) = (Self::cipher(key, salt)?, sealed.to_vec());
+            let (key, nonce) = Self::cipher(key, salt)?;
+            let mut sealed = sealed.to_vec();
             let opened = key.open_in_place(nonce, Aad::empty(), &mut sealed).ok()?;
             let (issued, session) = opened.split_first_chunk()?;
-            let age = crate::now() - i64::from_be_bytes(*issued);
+            let age = now() - i64::from_be_bytes(*issued);
             (age <= i64::from(SHARED_LIFETIME_SECONDS)).then(|| session.to_vec())
         })
     }

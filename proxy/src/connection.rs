@@ -4,8 +4,9 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 
-use service::{Client, Phase, Stream, Verified, change, phase};
-use tokio::time::Sleep;
+use certs::Purpose;
+use service::{Client, Phase, Stream, TrustWatch, Verdict, change, phase};
+use tokio::time::{Instant, Sleep};
 
 use crate::group::Connected;
 use crate::opening::Opening;
@@ -16,7 +17,9 @@ use crate::server::Worker;
 /// What a connection has once both hops are ready.
 pub(crate) struct Open {
     pub(crate) target: Connected,
-    pub(crate) client: Verified,
+    pub(crate) client: TrustWatch,
+    /// For the client, and for the target.
+    pub(crate) is_untrusted: [bool; 2],
     pub(crate) relay: Relay,
 }
 
@@ -78,22 +81,39 @@ impl Open {
         if phase() == Phase::Stopping || target.is_drained() {
             return Some(Outcome::Drained);
         }
-        if let Some(chain) = client.stream.tls().and_then(|tls| tls.peer_certificates()) {
-            for trust in worker.client_trust(&client.listener, record.server_name.as_deref()) {
-                if self.client.is_revoked(chain, None, &trust).await {
-                    return Some(Outcome::Revoked(Side::Client));
+        let route = record.route.as_ref()?;
+        let required = worker.client_trust(&client.listener, record.server_name.as_deref(), route);
+        let of_client = (self
+            .client
+            .review(client.stream.peer_chain(), Purpose::Client, required))
+        .await;
+        let connector = link.stream.tls().and(target.connector());
+        let required = connector.map(|it| it.settings.client.servers.clone());
+        let of_target = (link
+            .trust
+            .review(link.stream.peer_chain(), Purpose::Server, required))
+        .await;
+
+        for (side, verdict) in [(Side::Client, of_client), (Side::Target, of_target)] {
+            match verdict {
+                None => {}
+                Some(Verdict::Revoked) => return Some(Outcome::Revoked(side)),
+                Some(Verdict::Trusted) => self.is_untrusted[side as usize] = false,
+                Some(Verdict::Untrusted(_)) if self.is_untrusted[side as usize] => {}
+                Some(Verdict::Untrusted(error)) => {
+                    self.is_untrusted[side as usize] = true;
+                    let peer = ["client", "target"][side as usize];
+                    tracing::warn!(client = %client.address, target = %target.address, error, "draining a {peer} that is no longer trusted");
                 }
             }
         }
-        let (chain, connector) = (
-            link.stream.tls()?.peer_certificates()?,
-            target.connector.load_full()?,
-        );
-        let is_revoked = link
-            .verified
-            .is_revoked(chain, Some(&connector.name), &connector.settings.trust)
-            .await;
-        is_revoked.then_some(Outcome::Revoked(Side::Target))
+        let drain_timeout = route.group.config.load().drain_timeout;
+        let deadline = self
+            .relay
+            .drain_deadline
+            .unwrap_or(Instant::now() + drain_timeout);
+        self.relay.drain_deadline = self.is_untrusted.contains(&true).then_some(deadline);
+        None
     }
 
     /// Resets both sides, after the surviving one has what was read for it.

@@ -1,5 +1,6 @@
 //! A listener and its routes, as one load configured them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,8 @@ use prometheus::IntCounter;
 use service::hops::{Direction, Hop, Tally, Transport};
 use service::{Endpoint, ServerTls};
 
-use crate::config::{Handling, ListenerConfig, Names, RouteConfig};
+use crate::config::args::Mode;
+use crate::config::{Handling, ListenerConfig, Names, RouteConfig, RouteSettings};
 use crate::group::Group;
 use crate::metrics::ListenerMetrics;
 
@@ -18,14 +20,21 @@ pub(crate) struct Listener {
     pub(crate) handshake_timeout: Duration,
     pub(crate) has_access_log: bool,
     pub(crate) metrics: ListenerMetrics,
-    pub(crate) routes: Vec<Arc<Route>>,
+    pub(crate) routes: Vec<Result<Arc<Route>, UnavailableRoute>>,
     names: Names,
 }
 
-pub(crate) struct Route {
+/// A route that refuses its clients, because its files have a fault.
+pub(crate) struct UnavailableRoute {
     server_names: Vec<String>,
-    pub(crate) handling: Handling,
-    pub(crate) idle_timeout: Duration,
+    mode: Mode,
+    pub(crate) fault: String,
+}
+
+pub(crate) struct Route {
+    pub(crate) server_names: Vec<String>,
+    pub(crate) settings: Arc<RouteSettings>,
+    pub(crate) handling: Handling<ServerTls>,
     pub(crate) group: Arc<Group>,
     pub(crate) tally: Arc<Tally>,
     /// The listener's counts of bytes from the client, and from the target.
@@ -36,36 +45,41 @@ impl Listener {
     /// Counts carry over from `previous`, the same listener before a reload.
     pub(crate) fn new(
         config: ListenerConfig,
-        groups: &[Arc<Group>],
+        groups: &HashMap<String, Arc<Group>>,
         has_access_log: bool,
         previous: Option<&Self>,
     ) -> Self {
         let metrics = ListenerMetrics::new(&config.endpoint.name);
-        let route = |RouteConfig {
-                         server_names,
-                         handling,
-                         idle_timeout,
-                         group,
-                     }| {
-            let is_same = |old: &&Arc<Route>| {
-                old.server_names == server_names && old.handling.mode() == handling.mode()
-            };
-            let tally = previous
-                .and_then(|old| old.routes.iter().find(is_same))
-                .map(|old| old.tally.clone());
-            let tally = tally.unwrap_or_else(|| Arc::new(Tally::new(Direction::Inbound)));
-            let group = groups
-                .iter()
-                .find(|known| known.name == group)
-                .expect("the load checked each route's group");
-            Arc::new(Route {
-                server_names,
-                handling,
-                idle_timeout,
-                group: group.clone(),
-                tally,
-                bytes: metrics.bytes.clone(),
+        let tallies: HashMap<_, _> = (previous.iter().flat_map(|old| old.routes.iter().flatten()))
+            .map(|old| {
+                (
+                    (old.server_names.clone(), old.handling.mode().name()),
+                    &old.tally,
+                )
             })
+            .collect();
+        let route = |config: RouteConfig| {
+            let RouteConfig {
+                server_names,
+                settings,
+                handling,
+            } = config;
+            let mode = settings.handling.mode();
+            let handling = handling.map_err(|fault| UnavailableRoute {
+                server_names: server_names.clone(),
+                mode,
+                fault,
+            })?;
+            let tally = tallies.get(&(server_names.clone(), mode.name()));
+            Ok(Arc::new(Route {
+                group: groups[&settings.group.name].clone(),
+                tally: tally
+                    .map_or_else(|| Tally::new(Direction::Inbound).into(), |&old| old.clone()),
+                bytes: metrics.bytes.clone(),
+                server_names,
+                settings,
+                handling,
+            }))
         };
         let ListenerConfig {
             endpoint,
@@ -86,13 +100,16 @@ impl Listener {
         }
     }
 
-    pub(crate) fn route(&self, server_name: Option<&str>) -> Option<&Arc<Route>> {
+    pub(crate) fn route(
+        &self,
+        server_name: Option<&str>,
+    ) -> Option<&Result<Arc<Route>, UnavailableRoute>> {
         self.names.find(server_name).map(|at| &self.routes[at])
     }
 
     /// Whether a stream that is not TLS has somewhere to go.
     pub(crate) fn relays_any_tcp(&self) -> bool {
-        self.route(None).is_some_and(|route| route.relays_any_tcp())
+        matches!(self.route(None), Some(Ok(route)) if route.handling.relays_any_tcp())
     }
 
     /// Where the hello decides nothing, a target may speak before the client does.
@@ -101,37 +118,35 @@ impl Listener {
     }
 
     pub(crate) fn hops(&self) -> impl Iterator<Item = Hop> {
-        self.routes.iter().map(|route| {
-            let transport = match route.handling.tls() {
-                Some(_) => Transport::Tls,
-                None if route.relays_any_tcp() => Transport::Plaintext,
-                None => Transport::Passthrough,
-            };
-            Hop {
-                listener: Some(self.endpoint.name.clone()),
+        let hop = |transport, tally: &Tally| Hop {
+            listener: Some(self.endpoint.name.clone()),
+            proxy_protocol: !self.believed.is_empty(),
+            ..Hop::new(Direction::Inbound, self.endpoint.address, transport, tally)
+        };
+        self.routes.iter().map(move |route| match route {
+            Ok(route) => Hop {
                 group: Some(route.group.name.clone()),
                 mode: Some(route.handling.mode().name().into()),
                 server_names: route.server_names.clone(),
-                proxy_protocol: !self.believed.is_empty(),
                 policy: route.handling.tls().map(ServerTls::report),
-                ..Hop::new(
-                    Direction::Inbound,
-                    self.endpoint.address,
-                    transport,
-                    &route.tally,
-                )
-            }
+                ..hop(route.transport(), &route.tally)
+            },
+            Err(route) => Hop {
+                mode: Some(route.mode.name().into()),
+                server_names: route.server_names.clone(),
+                error: Some(route.fault.clone()),
+                ..hop(Transport::Tls, &Tally::new(Direction::Inbound))
+            },
         })
     }
 }
 
 impl Route {
-    pub(crate) fn relays_any_tcp(&self) -> bool {
-        matches!(
-            self.handling,
-            Handling::Passthrough {
-                allows_plaintext: true
-            }
-        )
+    fn transport(&self) -> Transport {
+        match self.handling.tls() {
+            Some(_) => Transport::Tls,
+            None if self.handling.relays_any_tcp() => Transport::Plaintext,
+            None => Transport::Passthrough,
+        }
     }
 }

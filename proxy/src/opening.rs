@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustls::{AlertDescription, NamedGroup};
 use service::deadline::timeout;
-use service::{Client, Hello, Refusal, ServerTls, Verified, gate};
+use service::{Client, Hello, Refusal, ServerTls, TrustWatch, gate};
 
 use crate::config::Handling;
 use crate::config::args::Mode;
@@ -65,7 +65,7 @@ impl<'a> Opening<'a> {
         let route = self.route(hello.server_name)?;
         let (client, target) = match &route.handling {
             Handling::Passthrough { .. } => (
-                Verified::default(),
+                TrustWatch::default(),
                 self.connect(&route, None, false).await?,
             ),
             Handling::Offload { tls, protocols } => {
@@ -87,6 +87,7 @@ impl<'a> Opening<'a> {
         Ok(Open {
             target,
             client,
+            is_untrusted: [false; 2],
             relay: Relay::new(route),
         })
     }
@@ -97,7 +98,7 @@ impl<'a> Opening<'a> {
         route: &Route,
         tls: &ServerTls,
         offer: &[Vec<u8>],
-    ) -> Result<(Verified, Connected), Outcome> {
+    ) -> Result<(TrustWatch, Connected), Outcome> {
         let (config, warm) = (route.group.config.load_full(), &self.worker.warm);
         let (target, choice) = if config.args.send_proxy_protocol {
             (
@@ -160,10 +161,17 @@ impl<'a> Opening<'a> {
     /// Routes by the configuration as it is now, since the hello may have been long in coming.
     fn route(&mut self, server_name: Option<String>) -> Result<Arc<Route>, Outcome> {
         let listener = self.worker.listener(&self.client.listener);
-        let route = listener.and_then(|listener| listener.route(server_name.as_deref()).cloned());
+        let route = listener
+            .as_ref()
+            .and_then(|it| it.route(server_name.as_deref()));
         self.record.server_name = server_name.map(String::into_boxed_str);
-        self.record.route = route.filter(|route| self.opens_as_tls || route.relays_any_tcp());
-        self.record.route.clone().ok_or(Outcome::NoRoute)
+        match route {
+            Some(Ok(route)) if self.opens_as_tls || route.handling.relays_any_tcp() => {
+                Ok(self.record.route.insert(route.clone()).clone())
+            }
+            Some(Err(route)) => Err(Outcome::RouteUnavailable(route.fault.clone())),
+            _ => Err(Outcome::NoRoute),
+        }
     }
 
     async fn accept(
@@ -171,7 +179,7 @@ impl<'a> Opening<'a> {
         route: &Route,
         tls: &ServerTls,
         protocols: Vec<Vec<u8>>,
-    ) -> Result<Verified, Refusal> {
+    ) -> Result<TrustWatch, Refusal> {
         let began = Instant::now();
         let accepted = timeout(
             self.time_left(),
@@ -184,7 +192,7 @@ impl<'a> Opening<'a> {
         )
         .await;
         self.record.handshake = Some(began.elapsed().into());
-        accepted.unwrap_or(Err(Refusal::Timeout))
+        Ok(accepted.map_err(|_| Refusal::Timeout)??)
     }
 
     /// Each attempt has a deadline of its own, so that a dead target does not use up a live one's.

@@ -21,11 +21,13 @@ pub(crate) enum Outcome {
     Truncated(Side),
     Reset(Side, io::Error),
     IdleTimeout,
-    /// The process or the target ran out of time to drain.
+    /// Its time to drain ran out.
     Drained,
     Revoked(Side),
     Refused(Refusal),
     NoRoute,
+    /// With the fault in its files.
+    RouteUnavailable(String),
     Unserved(Unserved),
 }
 
@@ -83,7 +85,7 @@ impl Record {
         let (hop1, hop2, route) = (hop1.as_ref(), hop2.as_ref(), self.route.as_ref());
         let connector = hop2
             .and(target)
-            .and_then(|target| target.target.connector.load_full());
+            .and_then(|target| target.target.connector());
         let [from_client, from_target] = open.map_or([0, 0], |open| open.relay.bytes());
         tracing::info!(
             listener,
@@ -140,6 +142,7 @@ impl Outcome {
             Self::Revoked(Side::Target) => "target_revoked",
             Self::Refused(refusal) => refusal.outcome(),
             Self::NoRoute => "no_route",
+            Self::RouteUnavailable(_) => "route_unavailable",
             Self::Unserved(Unserved::ProtocolRefused) => "alpn_refused",
             Self::Unserved(Unserved::NoTarget(_)) => "no_target",
         }
@@ -159,6 +162,7 @@ impl Outcome {
             Self::NoRoute => {
                 "no route has this server name, and the listener has no default".into()
             }
+            Self::RouteUnavailable(fault) => fault.clone(),
             Self::Unserved(unserved) => unserved.to_string(),
             _ => return None,
         })

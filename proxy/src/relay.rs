@@ -26,6 +26,8 @@ pub(crate) struct Relay {
     flows: [Flow; 2],
     route: Arc<Route>,
     last_activity: Instant,
+    /// Set while a peer is no longer trusted.
+    pub(crate) drain_deadline: Option<Instant>,
     /// What was on its way to the peers when the idle timer last fired.
     undelivered: u32,
     /// The other side's end is often just its answer to this one's.
@@ -57,6 +59,7 @@ impl Relay {
             flows: Default::default(),
             route,
             last_activity: Instant::now(),
+            drain_deadline: None,
             undelivered: 0,
             first_to_end: Side::Client,
         }
@@ -64,7 +67,7 @@ impl Relay {
 
     /// The timer to pass to each [`Self::poll`].
     pub(crate) fn timer(&self) -> Sleep {
-        sleep_until(self.idle_at())
+        sleep_until(self.next_deadline())
     }
 
     /// From the client, and from the target.
@@ -90,37 +93,44 @@ impl Relay {
         if self.bytes() != before {
             self.last_activity = Instant::now();
         }
-        self.poll_idle(cx, [client, target], timer)
-            .map(|()| Outcome::IdleTimeout)
+        self.poll_deadlines(cx, [client, target], timer)
     }
 
     /// The timer is set again only when it fires, so traffic never touches it.
-    fn poll_idle(
+    fn poll_deadlines(
         &mut self,
         cx: &mut Context,
         ends: [&Stream; 2],
         mut timer: Pin<&mut Sleep>,
-    ) -> Poll<()> {
+    ) -> Poll<Outcome> {
         loop {
             ready!(timer.as_mut().poll(cx));
             let (now, undelivered) = (
                 Instant::now(),
                 ends.iter().map(|end| end.undelivered()).sum::<usize>() as u32,
             );
+            if self.drain_deadline.is_some_and(|deadline| deadline <= now) {
+                return Poll::Ready(Outcome::Drained);
+            }
             // A slow reader can spend longer than the timeout on what the kernel holds for it.
             let is_draining = std::mem::replace(&mut self.undelivered, undelivered) != undelivered;
             if self.idle_at() <= now {
                 if !is_draining {
-                    return Poll::Ready(());
+                    return Poll::Ready(Outcome::IdleTimeout);
                 }
                 self.last_activity = now;
             }
-            timer.as_mut().reset(self.idle_at());
+            timer.as_mut().reset(self.next_deadline());
         }
     }
 
+    fn next_deadline(&self) -> Instant {
+        self.drain_deadline
+            .map_or(self.idle_at(), |deadline| deadline.min(self.idle_at()))
+    }
+
     fn idle_at(&self) -> Instant {
-        self.last_activity + self.route.idle_timeout
+        self.last_activity + self.route.settings.idle_timeout
     }
 
     fn outcome(&mut self) -> Outcome {

@@ -98,7 +98,7 @@ impl Warm {
         if pools.len() < MOST_OFFERS && pools.iter().all(|pool| pool.offer != offer) {
             pools.push(Rc::new(Pool {
                 target: target.clone(),
-                connector: target.connector.load_full()?,
+                connector: target.connector()?,
                 offer: offer.to_vec(),
                 demand: RefCell::new(Demand::new(now)),
                 slots: RefCell::default(),
@@ -116,7 +116,7 @@ impl Pool {
         let is_same = |now: &Arc<Connector>| Arc::ptr_eq(now, &self.connector);
         phase() == Phase::Serving
             && !self.target.is_removed()
-            && self.target.connector.load().as_ref().is_some_and(is_same)
+            && self.target.connector().as_ref().is_some_and(is_same)
     }
 
     /// Dials, then reads the connection while it waits. Taking it aborts this task.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use certs::{Files, Identity, Policy, Trust};
+use certs::{Files, Identity, Policy, Purpose, Trust, Verifier};
 use rustls::ClientConfig;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -106,11 +106,11 @@ impl Prometheus {
         }
         let PrometheusArgs { ca, cert, key, .. } = &self.args;
         let mut files = Files::default();
-        let trust = Trust::load(&mut files, ca, &[])?;
+        let trust = Trust::load(ca, &[])?;
         let identity = (cert.as_ref().zip(key.as_ref()))
-            .map(|(cert, key)| Identity::load(&mut files, cert, key))
+            .map(|(cert, key)| Identity::load(&mut files, cert, key, Purpose::Client))
             .transpose()?;
-        let config = Policy::default().client(&trust, identity.as_ref())?;
+        let config = Policy::default().client(Verifier::new(&trust), identity.as_ref())?;
         Ok(Some(Arc::new(config)))
     }
 }

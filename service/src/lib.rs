@@ -22,5 +22,8 @@ pub use process::{Endpoint, Phase, ProcessArgs, Server, phase, run};
 pub use settings::{Flags, Loader, Table, units};
 pub use stream::{End, Received, Stream};
 pub use telemetry::{hops, log, metrics};
-pub use tls::{Door, ListenArgs, ServerTls, Verified};
+pub use tls::{
+    ClientTls, ClientTlsSettings, Door, KeyPairFiles, ListenArgs, ServerTls, ServerTlsSettings,
+    TrustWatch, Verdict,
+};
 pub use usage::{exit_code, usage};

@@ -33,7 +33,7 @@ fn a_session_from_an_open_listener_does_not_open_one_that_needs_a_certificate() 
         key = "proxy.key"
         group.api = {{ target = "{}", target-ca = "ca.pem" }}
         listener = [
-            {{ name = "public", listen = "127.0.0.1:0", group = "api" }},
+            {{ name = "public", listen = "127.0.0.1:0", group = "api", allow-weaker-access = true }},
             {{ name = "private", listen = "127.0.0.1:0", group = "api", client-ca = "ca.pem" }},
         ]
         "#,
@@ -63,6 +63,7 @@ fn a_session_from_an_open_name_does_not_open_one_that_needs_a_certificate() {
         key = "proxy.key"
         target = "{}"
         target-ca = "ca.pem"
+        allow-weaker-access = true
 
         [[listener.route]]
         server-name = "private.example"

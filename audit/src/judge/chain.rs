@@ -1,9 +1,7 @@
 //! Judges a server's certificates. Each check stands alone, so one fault hides no other.
 
-use certs::{Summary, Trust, date};
+use certs::{Purpose, Reason, Summary, Trust, date};
 use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, Error};
 
 use crate::Check::{Chain, Expiry, Key, Name, Revocation};
 use crate::Outcome::{Fail, Note, Pass};
@@ -18,50 +16,26 @@ pub struct Presented<'a> {
     pub chain: &'a [CertificateDer<'static>],
     pub leaf: &'a Summary,
     pub name: &'a ServerName<'static>,
-    pub now: i64,
 }
 
 impl Presented<'_> {
-    /// `None` means that no CA in `cas` issued it.
-    pub fn chain(&self, cas: &Trust) -> Option<Fact> {
-        let issuer = &self.leaf.issuer;
-        Some(match self.verify(cas) {
-            Ok(()) => Chain.probed(Pass, format!("chain verified, from {issuer}")),
-            Err(Error::InvalidCertificate(CertificateError::UnknownIssuer)) => return None,
-            Err(error) => Chain.probed(Fail, certs::explain(&error, "--ca", None)),
-        })
-    }
-
-    /// rustls overlooks a root's dates, and OpenSSL's clients do not.
-    pub fn expired_root(&self, links: &[Summary], cas: &Trust) -> Option<Fact> {
-        let is_root = |ca: &&Summary| links.iter().any(|link| link.issuer == ca.subject);
-        let roots = cas.authorities().iter().filter(is_root);
-        let root = roots.max_by_key(|ca| ca.not_after)?;
-        let text = format!(
-            "its CA, {}, expired at {}",
-            root.label(),
-            date(root.not_after)
-        );
-        (root.not_after < self.now).then(|| Expiry.probed(Fail, text))
-    }
-
-    pub fn untrusted(&self) -> Fact {
-        let issuer = &self.leaf.issuer;
-        let text = format!(
-            "the certificate is from an untrusted CA, {issuer}, or its chain is incomplete; \
-             if that CA is yours, name it with --ca"
-        );
-        Chain.probed(Fail, text)
+    /// An error means that no CA in `cas` issued it.
+    pub fn chain(&self, cas: &Trust) -> Result<Fact, Fact> {
+        let Err(rejection) = cas.verify_path(self.chain, Purpose::Server) else {
+            return Ok(Chain.probed(Pass, format!("chain verified, from {}", self.leaf.issuer)));
+        };
+        let text = rejection.to_string();
+        match rejection.reason {
+            Reason::UnknownIssuer { .. } | Reason::SelfSigned => Err(Chain.probed(Fail, text)),
+            Reason::Expired(_) | Reason::NotYetValid(_) => Ok(Expiry.probed(Fail, text)),
+            _ => Ok(Chain.probed(Fail, text)),
+        }
     }
 
     /// `is_guess` means that clients may well dial another name than the audit did.
     pub fn name(&self, is_guess: bool) -> Fact {
         let name = self.name.to_str();
-        let parsed = ParsedCertificate::try_from(&self.chain[0]);
-        if parsed
-            .and_then(|leaf| rustls::client::verify_server_name(&leaf, self.name))
-            .is_ok()
-        {
+        if certs::verify_name(&self.chain[0], self.name).is_ok() {
             return Name.probed(Pass, format!("name {name} verified"));
         }
         let names = match &self.leaf.names[..] {
@@ -76,27 +50,19 @@ impl Presented<'_> {
     }
 
     pub fn revocation(&self, with_crls: &Trust) -> Fact {
-        match self.verify(with_crls) {
-            Ok(()) => Revocation.probed(Pass, "not revoked"),
-            Err(Error::InvalidCertificate(CertificateError::Revoked)) => {
+        let Err(rejection) = with_crls.verify_path(self.chain, Purpose::Server) else {
+            return Revocation.probed(Pass, "not revoked");
+        };
+        match rejection.reason {
+            Reason::Revoked { .. } => Revocation.probed(Fail, rejection.to_string()),
+            _ if with_crls.lists_as_revoked(self.chain) => {
                 let serial = &self.leaf.serial;
                 Revocation.probed(
                     Fail,
                     format!("the certificate {serial}, or its CA, is revoked"),
                 )
             }
-            Err(error) => Revocation.unknown(certs::explain(&error, "--crl", None)),
-        }
-    }
-
-    /// Verifies at a time when the leaf is valid, and overlooks the name, which is checked last.
-    fn verify(&self, trust: &Trust) -> Result<(), Error> {
-        let time = self.now.min(self.leaf.not_after).max(self.leaf.not_before);
-        match trust.verify_server(self.chain, self.name, time) {
-            Err(Error::InvalidCertificate(
-                CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
-            )) => Ok(()),
-            other => other,
+            _ => Revocation.unknown(rejection.to_string()),
         }
     }
 }

@@ -131,27 +131,25 @@ impl Case {
             chain: &seen.handshake.chain,
             leaf,
             name: &server.name,
-            now,
         };
         let mut facts = Vec::from(chain::leaf(leaf, Source::Probed, now));
         facts.push(presented.name(self.leg.is_name_guess));
         match presented.chain(&reviewer.cas) {
-            Some(fact) => {
+            Ok(fact) => {
                 let with_crls = reviewer.with_crls.as_ref().filter(|_| fact.outcome == Pass);
                 facts.extend(with_crls.map(|trust| presented.revocation(trust)));
-                facts.extend(presented.expired_root(&self.chain, &reviewer.cas));
                 facts.push(fact);
             }
             // The reviewer named no CA, so the word of the dialers is all there is.
-            None if reviewer.cas.authorities().is_empty() => {
-                facts.push(ends::vouch(self, leaf).unwrap_or_else(|| presented.untrusted()));
+            Err(untrusted) if reviewer.cas.authorities().is_empty() => {
+                facts.push(ends::vouch(self, leaf).unwrap_or(untrusted));
                 if reviewer.with_crls.is_some() {
                     facts.push(Revocation.unknown(
                         "--crl cannot be checked without the CA that signed it; name that with --ca",
                     ));
                 }
             }
-            None => facts.push(presented.untrusted()),
+            Err(untrusted) => facts.push(untrusted),
         }
         let policies = self
             .leg
@@ -177,7 +175,7 @@ impl Case {
         let labels: Vec<_> = reviewer
             .identities
             .iter()
-            .map(|own| own.chain()[0].label())
+            .map(|own| own.leaf().label())
             .collect();
         let mut facts = wire::clients(seen.clients.as_ref(), is_promised, &labels);
         let is_shut = |seen: &Clients| {

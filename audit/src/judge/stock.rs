@@ -22,7 +22,7 @@ pub fn take(cases: &[Case], reviewer: &Reviewer) -> Inventory {
         let by = |verb: &str, who: &str| format!("{hop}: {verb} by {who}");
 
         stock.certificates(&case.chain, &by("presented", &server), Probed);
-        for ca in reviewer.cas.authorities() {
+        for ca in &reviewer.cas.authorities() {
             if case.chain.iter().any(|link| link.issuer == ca.subject) {
                 stock.certificates(
                     std::slice::from_ref(ca),

@@ -50,7 +50,7 @@ impl Path {
     pub async fn learn(audit: &Audit, reviewer: &Reviewer) -> Result<Self> {
         let client = |identity| {
             Policy::default()
-                .client(&reviewer.cas, identity)
+                .client(certs::Verifier::new(&reviewer.cas), identity)
                 .map(Arc::new)
         };
         let identities = [None]

@@ -12,6 +12,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use service::{Client, Phase, Stream};
 use tokio::io::{AsyncWriteExt, copy, sink};
+use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
 
 use super::api::{Api, Limits};
@@ -30,17 +31,19 @@ const LINGER: Duration = Duration::from_secs(1);
 /// The connection must be reset, so that no client takes a partial response for a whole one.
 struct Aborted;
 
-pub async fn serve(api: &Rc<Api>, client: &mut Client) {
+/// Setting `drain` ends this connection as a drain of the process would.
+pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
     let stream = &mut client.stream;
     let connection = Rc::new(Connection {
         client: client.address,
         state: Default::default(),
     });
     let limits = api.limits.get();
+    let draining = |grace| wait_for_drain(&connection, &limits, drain, grace);
     let protocol = tokio::select! {
         biased;
         protocol = detect_protocol(stream) => protocol,
-        () = wait_for_drain(&connection, &limits, HTTP1_DRAIN_GRACE) => return,
+        () = draining(HTTP1_DRAIN_GRACE) => return,
         () = sleep(limits.idle_timeout) => return record_timeout(&connection, "idle"),
     };
     let io = ClientIo::new(stream, &connection.state, protocol);
@@ -55,7 +58,15 @@ pub async fn serve(api: &Rc<Api>, client: &mut Client) {
             .max_send_buf_size(16 << 10);
         let http = Box::pin(builder.serve_connection(TokioIo::new(&io), service));
         let close = |http: Pin<&mut _>| http2::Connection::graceful_shutdown(http);
-        drive(http, close, Duration::ZERO, &io, &connection, &limits).await
+        drive(
+            http,
+            close,
+            draining(Duration::ZERO),
+            &io,
+            &connection,
+            &limits,
+        )
+        .await
     } else {
         let mut builder = http1::Builder::new();
         builder
@@ -64,7 +75,15 @@ pub async fn serve(api: &Rc<Api>, client: &mut Client) {
             .max_buf_size(MAX_HEADER_BYTES);
         let http = Box::pin(builder.serve_connection(TokioIo::new(&io), service));
         let close = |http: Pin<&mut _>| http1::Connection::graceful_shutdown(http);
-        drive(http, close, HTTP1_DRAIN_GRACE, &io, &connection, &limits).await
+        drive(
+            http,
+            close,
+            draining(HTTP1_DRAIN_GRACE),
+            &io,
+            &connection,
+            &limits,
+        )
+        .await
     };
     drop(io);
     match outcome {
@@ -102,7 +121,7 @@ async fn detect_protocol(stream: &mut Stream) -> Protocol {
 async fn drive<C: Future<Output = hyper::Result<()>>>(
     mut http: Pin<Box<C>>,
     close: impl Fn(Pin<&mut C>),
-    grace: Duration,
+    draining: impl Future<Output = ()>,
     mut io: &ClientIo<'_>,
     connection: &Connection,
     limits: &Limits,
@@ -113,7 +132,7 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
         .min(limits.idle_timeout)
         / 4;
     let mut tick = pin!(sleep(period));
-    let mut drain = pin!(wait_for_drain(connection, limits, grace));
+    let mut drain = pin!(draining);
     let mut is_shut_down = false;
     loop {
         let serving = poll_fn(|context| {
@@ -161,8 +180,13 @@ fn record_timeout(connection: &Connection, deadline: &str) {
     METRICS.deadline_closes.with_label_values(&[deadline]).inc();
 }
 
-/// Waits until the server drains or the connection reaches its maximum age, and then for `grace`.
-async fn wait_for_drain(connection: &Connection, limits: &Limits, grace: Duration) {
+/// Waits until a drain begins or the connection reaches its maximum age, and then for `grace`.
+async fn wait_for_drain(
+    connection: &Connection,
+    limits: &Limits,
+    drain: &SetOnce<()>,
+    grace: Duration,
+) {
     let max_age = async {
         match limits.max_connection_age {
             // Connections that opened together should not all reconnect together.
@@ -173,6 +197,7 @@ async fn wait_for_drain(connection: &Connection, limits: &Limits, grace: Duratio
     tokio::select! {
         biased;
         () = Phase::Closing.reached() => {}
+        _ = drain.wait() => {}
         () = max_age => {}
     }
     connection.state.borrow_mut().begin_drain();

@@ -12,7 +12,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use certs::authority::{self, Folder, Init};
-use certs::{Files, Identity, Trust};
+use certs::{Files, Identity, Purpose, Trust, Verifier};
 use rustls::pki_types::ServerName;
 
 pub use catalogue::{Catalogue, path};
@@ -132,10 +132,18 @@ impl Stack {
 
     fn endpoint(&self, address: SocketAddr) -> Result<Endpoint> {
         let files = &mut Files::default();
-        let trust = Trust::load(files, &[self.certs.ca()], &[])?;
-        let identity =
-            Identity::load(files, &self.certs.cert("client"), &self.certs.key("client"))?;
-        let config = self.options.load.policy().client(&trust, Some(&identity))?;
+        let trust = Trust::load(&[self.certs.ca()], &[])?;
+        let identity = Identity::load(
+            files,
+            &self.certs.cert("client"),
+            &self.certs.key("client"),
+            Purpose::Client,
+        )?;
+        let config = self
+            .options
+            .load
+            .policy()
+            .client(Verifier::new(&trust), Some(&identity))?;
         Ok(Endpoint {
             address,
             tls: Some((config, ServerName::try_from(SERVER_NAME)?)),

@@ -13,7 +13,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use certs::{Files, Policy};
+use certs::CertLoader;
 use everyhop_redis::{Address, Dialer, Discovery, RedisArgs, Topology};
 use futures_util::future;
 use indicatif::ProgressBar;
@@ -36,7 +36,7 @@ pub struct Settings {
 
 pub struct Writer {
     settings: Settings,
-    files: Files,
+    certs: CertLoader,
     dialer: Arc<Dialer>,
     discovery: Discovery,
     topology: Option<Topology>,
@@ -49,10 +49,11 @@ pub struct Writer {
 impl Writer {
     /// Validates the flags and reads their files. It opens no connection.
     pub fn new(settings: Settings) -> Result<Self> {
-        let (files, dialer) = load(&settings)?;
+        let mut certs = CertLoader::default();
+        let dialer = load(&settings, &mut certs)?;
         Ok(Self {
             settings,
-            files,
+            certs,
             discovery: Discovery::new(dialer.clone()),
             dialer,
             topology: None,
@@ -131,6 +132,7 @@ impl Writer {
         let mut backoff = Backoff::new(self.settings.retry);
         let mut remaining = count;
         while remaining > 0 {
+            self.reload_changed_files();
             let error = self.attempt(&mut backlog, &update_at, bar).await;
             let before = remaining;
             remaining = backlog.values().map(Vec::len).sum();
@@ -198,15 +200,9 @@ impl Writer {
     /// Prepares the next attempt, or fails if there is to be none.
     async fn recover(&mut self, error: WriteError, backoff: &mut Backoff) -> Result<()> {
         if error.severity() > Severity::OneSku {
-            // A name may lead to another server now, and a feed outlives its certificates.
+            // A name may lead to another server now.
             self.connections.clear();
-            if self.files.stamps_now() != *self.files.stamps_when_read()
-                && let Ok((files, dialer)) = load(&self.settings)
-            {
-                self.discovery = Discovery::new(dialer.clone());
-                self.files = files;
-                self.dialer = dialer;
-            }
+            self.reload_changed_files();
         }
         backoff.wait(error).await?;
         // If no node answers, the next attempt reports why.
@@ -214,6 +210,23 @@ impl Writer {
             self.topology = Some(topology);
         }
         Ok(())
+    }
+
+    /// A feed outlives its certificates, CAs, CRLs and password.
+    fn reload_changed_files(&mut self) {
+        let files = &self.certs.files;
+        if files.stamps_now() == *files.stamps_when_read() && !files.is_reload_due() {
+            return;
+        }
+        self.certs.begin_load();
+        match load(&self.settings, &mut self.certs) {
+            Ok(dialer) => {
+                self.connections.clear();
+                self.discovery = Discovery::new(dialer.clone());
+                self.dialer = dialer;
+            }
+            Err(error) => tracing::error!("only CAs and CRLs were reloaded: {error:#}"),
+        }
     }
 
     async fn connection_to(&mut self, address: &Address) -> Result<NodeConnection, WriteError> {
@@ -225,14 +238,10 @@ impl Writer {
     }
 }
 
-fn load(settings: &Settings) -> Result<(Files, Arc<Dialer>)> {
-    let mut files = Files::default();
-    let policy = Policy::default();
-    let dialer = Dialer::load(
-        &settings.redis,
-        &mut files,
-        &policy,
-        settings.allow_plaintext,
-    )?;
-    Ok((files, Arc::new(dialer)))
+fn load(settings: &Settings, certs: &mut CertLoader) -> Result<Arc<Dialer>> {
+    let dialer = Dialer::load(&settings.redis, certs, settings.allow_plaintext)?;
+    for finding in certs.faults.iter().chain(&certs.warnings) {
+        tracing::warn!("{finding}");
+    }
+    Ok(dialer.into())
 }

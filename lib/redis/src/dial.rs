@@ -5,19 +5,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use certs::{Files, Identity, Policy, Trust};
+use certs::CertLoader;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, RedisConnectionInfo};
-use rustls::client::Resumption;
-use rustls::pki_types::ServerName;
-use service::hops::{self, Direction, Hop, Tally, Transport};
-use service::{Stream, Verified};
+use service::hops::{Direction, Hop, Tally, Transport};
 use tokio::net::UnixStream;
 
 use crate::address::{Address, Seed};
 use crate::args::RedisArgs;
 use crate::call::Socket;
 use crate::login::Login;
+use crate::tls::{Tls, explain};
 
 /// How long a DNS lookup, a connection, a handshake and a login may take together.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -34,20 +32,9 @@ pub struct Dialer {
     last_errors: Mutex<HashMap<Address, String>>,
 }
 
-struct Tls {
-    config: Arc<rustls::ClientConfig>,
-    name: Option<String>,
-    report: hops::Policy,
-}
-
 impl Dialer {
     /// Validates the flags and reads their files. It opens no connection.
-    pub fn load(
-        args: &RedisArgs,
-        files: &mut Files,
-        policy: &Policy,
-        allow_plaintext: bool,
-    ) -> Result<Self> {
+    pub fn load(args: &RedisArgs, certs: &mut CertLoader, allow_plaintext: bool) -> Result<Self> {
         let seeds: Vec<Seed> = args
             .redis
             .iter()
@@ -76,14 +63,11 @@ impl Dialer {
         );
         let mut login = first.login.clone();
         if let Some(path) = &args.redis_password_file {
-            login.read_password(path, files)?;
+            login.read_password(path, &mut certs.files)?;
         }
         let dialer = Self {
             login,
-            tls: first
-                .is_tls
-                .then(|| Tls::load(args, files, policy))
-                .transpose()?,
+            tls: first.is_tls.then(|| Tls::load(args, certs)).transpose()?,
             seeds: seeds.into_iter().map(|seed| seed.address).collect(),
             allow_plaintext,
             tallies: Mutex::default(),
@@ -157,18 +141,10 @@ impl Dialer {
             self.tally(address);
             return Ok(Box::new(tcp));
         };
-        let name = ServerName::try_from(tls.name_for(host).to_owned()).with_context(unreachable)?;
-        let mut stream = Stream::new(tcp);
-        stream
-            .connect_tls(tls.config.clone(), name, Vec::new())
-            .await
-            .map_err(|error| {
-                anyhow!(
-                    "Redis at {address} {}",
-                    certs::explain_io(&error, "--redis-ca", Some("--redis-name"))
-                )
-            })?;
-        Verified::new(&stream, None, &self.tally(address))?;
+        let connected = tls.connect(tcp, host).await;
+        let stream =
+            connected.map_err(|error| anyhow!("Redis at {address} {}", explain(&error)))?;
+        self.tally(address).record(&stream.stream);
         Ok(Box::new(stream))
     }
 
@@ -189,7 +165,7 @@ impl Dialer {
             server_name,
             state: Some(role.to_owned()),
             error: self.last_errors().get(address).cloned(),
-            policy: self.tls.as_ref().map(|tls| tls.report.clone()),
+            policy: self.tls.as_ref().map(|tls| tls.client.report()),
             ..Hop::new(
                 Direction::Outbound,
                 address,
@@ -211,7 +187,7 @@ impl Dialer {
         let fix = if mentions(&["NOAUTH", "WRONGPASS", "AUTH"]) {
             "; check the user in the URL and --redis-password-file"
         } else if mentions(&["CertificateRequired", "UnknownCA", "BadCertificate"]) {
-            "; it wants a client certificate that it trusts: check --redis-cert and --redis-key"
+            "; check --redis-cert and --redis-key"
         } else if mentions(&["reset by peer", "roken pipe", "closed", "end of file"]) {
             match self.tls {
                 Some(_) => "; if it wants a client certificate, set --redis-cert and --redis-key",
@@ -249,32 +225,5 @@ impl Dialer {
              write rediss://, or pass --allow-plaintext"
         );
         Ok(())
-    }
-}
-
-impl Tls {
-    fn load(args: &RedisArgs, files: &mut Files, policy: &Policy) -> Result<Self> {
-        let trust = Trust::load(files, &args.redis_ca, &args.redis_crl)?;
-        let pair = args.redis_cert.as_ref().zip(args.redis_key.as_ref());
-        let identity = pair
-            .map(|(cert, key)| Identity::load(files, cert, key))
-            .transpose()?;
-        let mut config = policy.client(&trust, identity.as_ref())?;
-        // These connections are few and long-lived, so each can afford a full verification.
-        config.resumption = Resumption::disabled();
-        let name = args.redis_name.clone();
-        name.as_deref()
-            .map(ServerName::try_from)
-            .transpose()
-            .context("--redis-name is neither a host name nor an IP address")?;
-        Ok(Self {
-            config: config.into(),
-            name,
-            report: hops::Policy::new(policy, identity.as_ref(), Some(&trust)),
-        })
-    }
-
-    fn name_for<'a>(&'a self, host: &'a str) -> &'a str {
-        self.name.as_deref().unwrap_or(host)
     }
 }

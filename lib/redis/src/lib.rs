@@ -9,6 +9,7 @@ mod discovery;
 mod error;
 mod login;
 mod resp;
+mod tls;
 mod topology;
 
 pub use address::Address;

@@ -63,6 +63,8 @@ pub(crate) struct TableArgs {
     pub(crate) group: Option<String>,
     #[arg(long)]
     pub(crate) server_name: Vec<String>,
+    #[arg(long)]
+    pub(crate) allow_weaker_access: bool,
 }
 
 #[derive(clap::Args, Clone, Debug)]

@@ -4,13 +4,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use certs::{Identity, Policy, Trust, Version};
-use rustls::ClientConfig;
+use certs::{Policy, TrustFiles, Version};
 use rustls::pki_types::ServerName;
-use service::Loader;
+use service::{ClientTls, ClientTlsSettings, KeyPairFiles, Loader};
 
-use super::Wanted;
 use super::args::{CheckKind, GroupArgs, Mode};
+
+/// A target group as written.
+pub(crate) struct GroupSettings {
+    pub(crate) name: String,
+    pub(super) args: GroupArgs,
+}
+
+/// What the routes that lead to a group ask of it.
+pub(super) struct GroupUse {
+    pub(super) modes: Vec<Mode>,
+    pub(super) allows_plaintext: bool,
+}
 
 pub(crate) struct GroupConfig {
     pub(crate) name: String,
@@ -24,12 +34,11 @@ pub(crate) struct GroupConfig {
     pub(crate) drain_timeout: Duration,
 }
 
+/// Sessions and warm connections outlive a reload only while this stays equal.
+#[derive(PartialEq)]
 pub(crate) struct TargetTls {
-    pub(crate) policy: Policy,
-    pub(crate) trust: Arc<Trust>,
-    pub(crate) identity: Option<Identity>,
+    pub(crate) client: ClientTls,
     pub(crate) name: Option<ServerName<'static>>,
-    pub(crate) config: ClientConfig,
 }
 
 pub(crate) enum Check {
@@ -41,18 +50,9 @@ pub(crate) enum Check {
     },
 }
 
-impl GroupConfig {
-    pub(super) fn load(
-        wanted: Wanted,
-        drain_timeout: Duration,
-        loader: &mut Loader,
-    ) -> Result<Self> {
-        let Wanted {
-            name,
-            args,
-            modes,
-            allows_plaintext,
-        } = wanted;
+impl GroupSettings {
+    pub(super) fn validate(&self, usage: &GroupUse) -> Result<()> {
+        let args = &self.args;
         ensure!(
             !args.target.is_empty(),
             "--target is missing; give the HOST:PORT to send connections to"
@@ -66,52 +66,6 @@ impl GroupConfig {
                 "the target {spec} is listed twice; for a larger share, write HOST:PORT=2"
             );
         }
-        let (reencrypts, offloads) = (
-            modes.contains(&Mode::Reencrypt),
-            modes.contains(&Mode::Offload),
-        );
-        ensure!(
-            !offloads || modes.iter().all(|mode| *mode == Mode::Offload),
-            "offload would send plaintext to targets that another route sends TLS to; use two groups"
-        );
-
-        let path = args.health.health_path.clone();
-        let kind = args.health.health_check.unwrap_or(match path {
-            Some(_) if offloads => CheckKind::Http,
-            Some(_) => CheckKind::Https,
-            None if reencrypts => CheckKind::Tls,
-            None => CheckKind::Tcp,
-        });
-        let uses_tls = matches!(kind, CheckKind::Tls | CheckKind::Https);
-        let check = match kind {
-            CheckKind::Http if !allows_plaintext => {
-                bail!("--health-check http is plaintext; use https, or add --allow-plaintext")
-            }
-            CheckKind::Http | CheckKind::Https => Check::Connect {
-                uses_tls,
-                path: path.or(Some("/".into())),
-            },
-            _ if path.is_some() => bail!("--health-path needs --health-check https or http"),
-            CheckKind::None => Check::None,
-            CheckKind::Tcp | CheckKind::Tls => Check::Connect { uses_tls, path },
-        };
-        let tls = (reencrypts || uses_tls)
-            .then(|| TargetTls::load(&args, loader).map(Arc::new))
-            .transpose()?;
-        Ok(Self {
-            name,
-            args,
-            modes,
-            allows_plaintext,
-            tls,
-            check,
-            drain_timeout,
-        })
-    }
-
-    /// Without it, a forgotten `--mode reencrypt` would look like targets that are verified.
-    pub(super) fn warning(&self) -> Option<String> {
-        let args = &self.args;
         let rules = [
             ("--target-ca", !args.target_ca.is_empty()),
             ("--target-crl", !args.target_crl.is_empty()),
@@ -121,44 +75,98 @@ impl GroupConfig {
                 args.target_min_tls != Version::default(),
             ),
         ];
-        let (flag, _) = rules
-            .iter()
-            .find(|(_, is_set)| *is_set && self.tls.is_none())?;
-        Some(format!(
-            "{flag} does nothing for the group {:?}, since the proxy opens no TLS to it; \
-             use --mode reencrypt, or --health-check tls",
-            self.name
-        ))
+        // Without this, a forgotten `--mode reencrypt` would look like targets that are verified.
+        if self.tls(usage)?.is_none()
+            && let Some((flag, _)) = rules.iter().find(|(_, is_set)| *is_set)
+        {
+            tracing::warn!(
+                "{flag} does nothing for the group {:?}, since the proxy opens no TLS to it; \
+                 use --mode reencrypt, or --health-check tls",
+                self.name
+            );
+        }
+        Ok(())
     }
-}
 
-impl TargetTls {
-    fn load(args: &GroupArgs, loader: &mut Loader) -> Result<Self> {
-        let policy = Policy {
-            min_version: args.target_min_tls,
-            key_exchange: args.target_key_exchange.clone(),
-        };
-        let trust = loader.trust(&args.target_ca, &args.target_crl)?;
-        let identity = loader.identity(
-            &args.target_cert,
-            &args.target_key,
-            ["--target-cert", "--target-key"],
-        )?;
-        let config = policy.client(&trust, identity.as_ref())?;
-        Ok(Self {
-            policy,
-            trust,
-            identity,
-            name: args.target_name.clone(),
-            config,
+    pub(super) fn load(
+        &self,
+        usage: &GroupUse,
+        drain_timeout: Duration,
+        loader: &mut Loader,
+    ) -> Result<GroupConfig> {
+        Ok(GroupConfig {
+            name: self.name.clone(),
+            args: self.args.clone(),
+            modes: usage.modes.clone(),
+            allows_plaintext: usage.allows_plaintext,
+            tls: self.load_tls(usage, loader)?.map(Arc::new),
+            check: self.check(usage)?,
+            drain_timeout,
         })
     }
-}
 
-/// Sessions and warm connections outlive a reload only when this holds.
-impl PartialEq for TargetTls {
-    fn eq(&self, other: &Self) -> bool {
-        (&self.policy, &self.trust, &self.identity, &self.name)
-            == (&other.policy, &other.trust, &other.identity, &other.name)
+    pub(super) fn load_tls(
+        &self,
+        usage: &GroupUse,
+        loader: &mut Loader,
+    ) -> Result<Option<TargetTls>> {
+        let Some(settings) = self.tls(usage)? else {
+            return Ok(None);
+        };
+        Ok(Some(TargetTls {
+            client: settings.load(loader.certs)?,
+            name: self.args.target_name.clone(),
+        }))
+    }
+
+    /// Present if a route re-encrypts, or the check uses TLS.
+    fn tls(&self, usage: &GroupUse) -> Result<Option<ClientTlsSettings>> {
+        let args = &self.args;
+        let checks_with_tls = matches!(self.check(usage)?, Check::Connect { uses_tls: true, .. });
+        if !checks_with_tls && !usage.modes.contains(&Mode::Reencrypt) {
+            return Ok(None);
+        }
+        Ok(Some(ClientTlsSettings {
+            policy: Policy {
+                min_version: args.target_min_tls,
+                key_exchange: args.target_key_exchange.clone(),
+            },
+            servers: TrustFiles {
+                cas: args.target_ca.clone(),
+                crls: args.target_crl.clone(),
+                ca_flag: "--target-ca",
+            },
+            key_pair: KeyPairFiles::new(&args.target_cert, &args.target_key, "--target-")?,
+        }))
+    }
+
+    fn check(&self, usage: &GroupUse) -> Result<Check> {
+        let args = &self.args;
+        let reencrypts = usage.modes.contains(&Mode::Reencrypt);
+        let offloads = usage.modes.contains(&Mode::Offload);
+        ensure!(
+            !offloads || usage.modes == [Mode::Offload],
+            "offload would send plaintext to targets that another route sends TLS to; use two groups"
+        );
+        let path = args.health.health_path.clone();
+        let kind = args.health.health_check.unwrap_or(match path {
+            Some(_) if offloads => CheckKind::Http,
+            Some(_) => CheckKind::Https,
+            None if reencrypts => CheckKind::Tls,
+            None => CheckKind::Tcp,
+        });
+        let uses_tls = matches!(kind, CheckKind::Tls | CheckKind::Https);
+        Ok(match kind {
+            CheckKind::Http if !usage.allows_plaintext => {
+                bail!("--health-check http is plaintext; use https, or add --allow-plaintext")
+            }
+            CheckKind::Http | CheckKind::Https => Check::Connect {
+                uses_tls,
+                path: path.or(Some("/".into())),
+            },
+            _ if path.is_some() => bail!("--health-path needs --health-check https or http"),
+            CheckKind::None => Check::None,
+            CheckKind::Tcp | CheckKind::Tls => Check::Connect { uses_tls, path },
+        })
     }
 }

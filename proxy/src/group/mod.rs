@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use arc_swap::ArcSwap;
 use rustls::pki_types::ServerName;
-use service::hops::{self, Direction, Hop, Transport};
+use service::hops::{Direction, Hop, Transport};
 use tokio::task::spawn_local;
 use tracing::{info, warn};
 
@@ -224,9 +224,6 @@ impl Group {
 
     pub(crate) fn hops(&self) -> Vec<Hop> {
         let config = self.config.load();
-        let mut modes = config.modes.clone();
-        modes.sort_by_key(|mode| mode.name());
-        modes.dedup();
         let members: Vec<_> = self
             .state()
             .members
@@ -234,10 +231,7 @@ impl Group {
             .map(|m| (m.target.clone(), m.state(), m.fault.clone()))
             .collect();
         let hop = |mode: Mode, (target, state, fault): &(Arc<Target>, &str, Option<String>)| {
-            let connector = target
-                .connector
-                .load_full()
-                .filter(|_| mode == Mode::Reencrypt);
+            let connector = target.connector().filter(|_| mode == Mode::Reencrypt);
             let transport = match mode {
                 Mode::Reencrypt => Transport::Tls,
                 Mode::Passthrough if !config.allows_plaintext => Transport::Passthrough,
@@ -253,9 +247,7 @@ impl Group {
                 state: Some((*state).into()),
                 error: fault.clone(),
                 proxy_protocol: config.args.send_proxy_protocol,
-                policy: settings.map(|tls| {
-                    hops::Policy::new(&tls.policy, tls.identity.as_ref(), Some(&tls.trust))
-                }),
+                policy: settings.map(|tls| tls.client.report()),
                 ..Hop::new(
                     Direction::Outbound,
                     target.address,
@@ -264,9 +256,8 @@ impl Group {
                 )
             }
         };
-        modes
-            .into_iter()
-            .flat_map(|mode| members.iter().map(move |member| hop(mode, member)))
+        (config.modes.iter())
+            .flat_map(|mode| members.iter().map(move |member| hop(*mode, member)))
             .collect()
     }
 

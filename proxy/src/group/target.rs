@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::Se
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use certs::Verifier;
 use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, ClientConfig};
 use service::deadline::timeout_at;
 use service::hops::{Direction, Tally};
-use service::{Stream, Verified};
+use service::{Stream, TrustWatch};
 use tokio::time::Instant;
 
 use super::sessions::Sessions;
@@ -22,7 +23,7 @@ pub(crate) struct Target {
     /// As written, before it was resolved.
     pub(crate) host: ServerName<'static>,
     pub(crate) address: SocketAddr,
-    pub(crate) connector: ArcSwapOption<Connector>,
+    connector: ArcSwapOption<Connector>,
     pub(super) tally: Tally,
     pub(super) open: AtomicUsize,
     /// No longer in its group: it gets no new connection.
@@ -31,12 +32,14 @@ pub(crate) struct Target {
     pub(super) is_drained: AtomicBool,
 }
 
-/// A target's TLS settings and its sessions. A change of settings makes a new one.
+/// A target's TLS settings and its sessions. A change of settings or of trust makes a new one,
+/// and so does the expiry of anything that the target was verified with.
 pub(crate) struct Connector {
     pub(crate) settings: Arc<TargetTls>,
     pub(crate) name: ServerName<'static>,
     resuming: Arc<ClientConfig>,
     sessions: Arc<Sessions>,
+    verifier: Arc<Verifier>,
 }
 
 /// What to open.
@@ -53,7 +56,7 @@ pub(crate) struct Dial<'a> {
 /// An open connection to a target.
 pub(crate) struct Link {
     pub(crate) stream: Stream,
-    pub(crate) verified: Verified,
+    pub(crate) trust: TrustWatch,
 }
 
 /// Counts one client connection against a target, for as long as it lives.
@@ -98,17 +101,22 @@ impl Target {
         {
             return;
         }
-        self.connector.store(settings.map(|settings| {
-            let (mut config, sessions) = (settings.config.clone(), Arc::new(Sessions::default()));
-            config.resumption = Resumption::store(sessions.clone());
-            let name = settings.name.as_ref().unwrap_or(&self.host).clone();
-            Arc::new(Connector {
-                settings: settings.clone(),
-                name,
-                resuming: config.into(),
-                sessions,
-            })
-        }));
+        let connector = settings.map(|settings| Connector::new(settings, &self.host));
+        self.connector.store(connector);
+    }
+
+    /// `None` if the proxy opens no TLS to this target.
+    pub(crate) fn connector(&self) -> Option<Arc<Connector>> {
+        let connector = self.connector.load_full()?;
+        let Connector {
+            settings, verifier, ..
+        } = &*connector;
+        if settings.client.servers.is_current(verifier.trust()) && !verifier.has_expired() {
+            return Some(connector);
+        }
+        let renewed = Connector::new(settings, &self.host);
+        (self.connector).compare_and_swap(&Some(connector), Some(renewed));
+        self.connector.load_full()
     }
 
     pub(crate) fn is_removed(&self) -> bool {
@@ -123,24 +131,16 @@ impl Target {
         let deadline = Instant::now() + patience;
         let mut link = Link {
             stream: connect(self.address, dial, deadline).await?,
-            verified: Verified::default(),
+            trust: TrustWatch::default(),
         };
         if let Some(offer) = dial.offer {
             // A reload has taken TLS away from the group since this client was routed.
-            let connector = self.connector.load_full().ok_or(Fault::Removed)?;
-            connector
-                .secure(
-                    &mut link.stream,
-                    connector.resuming.clone(),
-                    offer,
-                    deadline,
-                )
-                .await?;
-            let verified =
-                Verified::new(&link.stream, Some(&connector.settings.trust), &self.tally);
-            link.verified = verified
-                .map_err(Fault::Tls)
-                .inspect_err(|_| connector.sessions.clear())?;
+            let connector = self.connector().ok_or(Fault::Removed)?;
+            let verifier = &connector.verifier;
+            let config = connector.resuming.clone();
+            (connector.handshake(&mut link.stream, config, verifier, offer, deadline)).await?;
+            self.tally.record(&link.stream);
+            link.trust = TrustWatch::new(&connector.settings.client.servers, verifier.trust());
         }
         if self.is_removed() {
             Err(Fault::Removed)
@@ -158,12 +158,9 @@ impl Target {
     ) -> Result<Stream, Fault> {
         let mut stream = connect(SocketAddr::new(self.address.ip(), port), dial, deadline).await?;
         if let Some(offer) = dial.offer {
-            let connector = self.connector.load_full().ok_or(Fault::Removed)?;
-            let mut config = connector.settings.config.clone();
-            config.resumption = Resumption::disabled();
-            connector
-                .secure(&mut stream, config.into(), offer, deadline)
-                .await?;
+            let connector = self.connector().ok_or(Fault::Removed)?;
+            let (config, verifier) = connector.settings.client.config();
+            (connector.handshake(&mut stream, config.into(), &verifier, offer, deadline)).await?;
             let group = stream
                 .tls()
                 .and_then(|tls| tls.negotiated_key_exchange_group());
@@ -176,10 +173,24 @@ impl Target {
 }
 
 impl Connector {
-    async fn secure(
+    fn new(settings: &Arc<TargetTls>, host: &ServerName<'static>) -> Arc<Self> {
+        let (mut config, verifier) = settings.client.config();
+        let sessions = Arc::new(Sessions::default());
+        config.resumption = Resumption::store(sessions.clone());
+        Arc::new(Self {
+            settings: settings.clone(),
+            name: settings.name.as_ref().unwrap_or(host).clone(),
+            resuming: config.into(),
+            sessions,
+            verifier,
+        })
+    }
+
+    async fn handshake(
         &self,
         stream: &mut Stream,
         config: Arc<ClientConfig>,
+        verifier: &Verifier,
         offer: &[Vec<u8>],
         deadline: Instant,
     ) -> Result<(), Fault> {
@@ -187,7 +198,8 @@ impl Connector {
         let result = timeout_at(deadline, handshake)
             .await
             .map_err(|_| Fault::SlowHandshake)?;
-        result.map_err(Fault::Tls).inspect_err(|fault| {
+        let result = result.map_err(|error| Fault::Tls(verifier.add_evidence(error)));
+        result.inspect_err(|fault| {
             // Old sessions must not let in a target whose certificate no longer verifies.
             if fault.condemns_target() {
                 self.sessions.clear();

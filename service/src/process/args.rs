@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use certs::Policy;
+use certs::{Policy, TrustFiles};
 use clap::builder::RangedU64ValueParser;
 
-use crate::{Door, Endpoint, Loader, ServerTls, units};
+use crate::{Door, Endpoint, KeyPairFiles, Loader, ServerTlsSettings, units};
 
 pub(super) const ADMIN: &str = "admin";
 
@@ -63,6 +63,10 @@ pub struct ProcessArgs {
     #[arg(long, value_name = "FILE")]
     pub admin_client_ca: Vec<PathBuf>,
 
+    /// Refuse the admin endpoint's clients that this CRL revokes; repeatable
+    #[arg(long, value_name = "FILE")]
+    pub admin_client_crl: Vec<PathBuf>,
+
     /// Also send the metrics to this StatsD server, over UDP
     #[arg(long, value_name = "HOST:PORT")]
     pub statsd: Option<String>,
@@ -82,36 +86,54 @@ impl ProcessArgs {
             .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
     }
 
+    pub(super) fn admin_endpoint(&self) -> Option<Endpoint> {
+        self.admin.map(|address| Endpoint {
+            name: ADMIN.into(),
+            address,
+        })
+    }
+
+    /// `None` also when its files have a fault, which must harm nothing else.
     pub(super) fn admin_door(&self, loader: &mut Loader) -> Result<Option<Door>> {
-        let Some(address) = self.admin else {
+        let Some(endpoint) = self.admin_endpoint() else {
             return Ok(None);
         };
-        let identity = loader.identity(
-            &self.admin_cert,
-            &self.admin_key,
-            ["--admin-cert", "--admin-key"],
-        )?;
+        let address = endpoint.address;
+        let key_pair = KeyPairFiles::new(&self.admin_cert, &self.admin_key, "--admin-")?;
         ensure!(
-            identity.is_some() || self.may_be_plain(address),
+            key_pair.is_some() || self.may_be_plain(address),
             "--admin {address} is off loopback, so it needs --admin-cert and --admin-key, \
              or --allow-plaintext-telemetry"
         );
         ensure!(
-            identity.is_some() || self.admin_client_ca.is_empty(),
+            key_pair.is_some() || self.admin_client_ca.is_empty(),
             "--admin-client-ca needs TLS: add --admin-cert and --admin-key"
         );
-        let clients = (self.admin_client_ca.as_slice(), &[][..]);
-        let tls = identity
-            .map(|identity| ServerTls::new(Policy::default(), identity, clients, ADMIN, loader));
-        Ok(Some(Door {
-            endpoint: Endpoint {
-                name: ADMIN.into(),
-                address,
-            },
-            tls: tls.transpose()?,
-            believed: Vec::new(),
-            timeout: Duration::from_secs(10),
-        }))
+        ensure!(
+            self.admin_client_crl.is_empty() || !self.admin_client_ca.is_empty(),
+            "--admin-client-crl needs --admin-client-ca, the CA whose certificates it revokes"
+        );
+        let settings = key_pair.map(|key_pair| ServerTlsSettings {
+            policy: Policy::default(),
+            key_pair,
+            clients: (!self.admin_client_ca.is_empty()).then(|| TrustFiles {
+                cas: self.admin_client_ca.clone(),
+                crls: self.admin_client_crl.clone(),
+                ca_flag: "--admin-client-ca",
+            }),
+        });
+        match settings.map(|tls| tls.load(ADMIN, loader)).transpose() {
+            Ok(tls) => Ok(Some(Door {
+                endpoint,
+                tls,
+                believed: Vec::new(),
+                timeout: Duration::from_secs(10),
+            })),
+            Err(fault) => {
+                (loader.certs.faults).insert(format!("the admin endpoint: {fault:#}"));
+                Ok(None)
+            }
+        }
     }
 
     pub(super) fn statsd_address(&self) -> Result<Option<SocketAddr>> {

@@ -15,8 +15,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use anyhow::{Result, ensure};
-use certs::Files;
+use anyhow::{Result, anyhow, ensure};
+use certs::CertLoader;
 use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
 
 use crate::hops::Hop;
@@ -42,8 +42,8 @@ pub trait Server: Sized + Send + Sync + 'static {
     /// The state that each worker thread keeps to itself.
     type Worker: 'static;
 
-    /// Validates everything and changes nothing.
-    fn load(args: Self::Args, loader: &mut Loader) -> Result<Self::Config>;
+    /// Validates everything and changes nothing. `running` is the server, if this is a reload.
+    fn load(args: Self::Args, loader: &mut Loader, running: Option<&Self>) -> Result<Self::Config>;
     fn endpoints(config: &Self::Config) -> Vec<Endpoint>;
     async fn start(config: Self::Config) -> Result<Self>;
     /// On an error, the old configuration must stay in force.
@@ -111,16 +111,25 @@ impl Phase {
 pub fn run<S: Server>(flags: Flags<S::Args>) -> Result<ExitCode> {
     // This edits the environment, so it comes before any other thread.
     let inherited = replace::inherited_sockets();
-    let (loaded, files) = load::<S>(&flags);
-    let loaded = loaded.map_err(usage)?;
+    let mut certs = CertLoader::default();
+    let loaded = load::<S>(&flags, &mut certs, None).map_err(usage)?;
+    certs
+        .warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     if loaded.process.check {
         log::flush();
+        if !certs.faults.is_empty() {
+            return Err(usage(anyhow!(
+                Vec::from_iter(certs.faults).join("\nerror: ")
+            )));
+        }
         println!("The {} configuration is valid.", S::ROLE);
         return Ok(ExitCode::SUCCESS);
     }
 
     let runtime = runtime()?;
-    let result = runtime.block_on(running::serve::<S>(flags, loaded, files, inherited));
+    let result = runtime.block_on(running::serve::<S>(flags, loaded, certs, inherited));
     // A DNS lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     log::flush();
@@ -136,15 +145,12 @@ struct Loaded<S: Server> {
     config: S::Config,
 }
 
-/// Also returns the files of a load that failed, since mending one of them should cause another.
-fn load<S: Server>(flags: &Flags<S::Args>) -> (Result<Loaded<S>>, Files) {
-    match Loader::new(flags, S::ROLE) {
-        Ok(mut loader) => (load_with(&mut loader), loader.files),
-        Err(error) => (Err(error), Files::default()),
-    }
-}
-
-fn load_with<S: Server>(loader: &mut Loader) -> Result<Loaded<S>> {
+fn load<S: Server>(
+    flags: &Flags<S::Args>,
+    certs: &mut CertLoader,
+    running: Option<&S>,
+) -> Result<Loaded<S>> {
+    let loader = &mut Loader::new(flags, S::ROLE, certs)?;
     if let Some(path) = loader.parse::<ProcessArgs>(&[])?.config {
         loader.read_file(&path)?;
         loader.file().check_keys::<S::Args>(S::TABLES)?;
@@ -154,14 +160,14 @@ fn load_with<S: Server>(loader: &mut Loader) -> Result<Loaded<S>> {
     if let Some(path) = &process.ticket_keys {
         loader.share_tickets(path)?;
     }
-    let config = S::load(loader.parse(&[])?, loader)?;
+    let config = S::load(loader.parse(&[])?, loader, running)?;
     let (admin, statsd) = (process.admin_door(loader)?, process.statsd_address()?);
     let mut endpoints = S::endpoints(&config);
     ensure!(
         endpoints.iter().all(|e| e.name != args::ADMIN),
         "no listener may be named \"admin\""
     );
-    endpoints.extend(admin.iter().map(|door| door.endpoint.clone()));
+    endpoints.extend(process.admin_endpoint());
     for (at, endpoint) in endpoints.iter().enumerate() {
         for earlier in &endpoints[..at] {
             let (names, address) = ([&earlier.name, &endpoint.name], endpoint.address);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use certs::{Files, Stamps};
+use certs::{CertLoader, Stamps};
 use sd_notify::NotifyState;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -25,14 +25,15 @@ use crate::{Door, Flags, change};
 /// Files are reloaded once they have changed and then stayed the same for this long, so that a
 /// half-written one is not taken for the whole.
 const FILE_POLL: Duration = Duration::from_millis(500);
+const MAX_UNSETTLED_POLLS: u32 = 3;
 /// Ctrl-C comes from someone who is waiting.
 const INTERRUPT_DRAIN: Duration = Duration::from_secs(2);
 
 struct Running<S: Server> {
     flags: Flags<S::Args>,
     process: ProcessArgs,
-    /// The files that the last load read, whether or not it succeeded.
-    files: Files,
+    /// It has the files that the last load read, whether or not that succeeded.
+    certs: CertLoader,
     server: Arc<S>,
     workers: Arc<Workers>,
     listeners: Listeners,
@@ -42,7 +43,7 @@ struct Running<S: Server> {
 pub(super) async fn serve<S: Server>(
     flags: Flags<S::Args>,
     loaded: Loaded<S>,
-    files: Files,
+    certs: CertLoader,
     inherited: Vec<TcpListener>,
 ) -> Result<()> {
     let (mut terminate, mut interrupt) = (
@@ -53,14 +54,14 @@ pub(super) async fn serve<S: Server>(
         signal(SignalKind::hangup())?,
         signal(SignalKind::user_defined2())?,
     );
-    let mut running = Running::<S>::start(flags, loaded, files, inherited).await?;
+    let mut running = Running::<S>::start(flags, loaded, certs, inherited).await?;
     let mut successor = JoinSet::new();
     let (delay, limit) = loop {
         tokio::select! {
             _ = terminate.recv() => break (running.process.drain_delay, running.process.drain_timeout),
             _ = interrupt.recv() => break (Duration::ZERO, INTERRUPT_DRAIN),
             _ = hangup.recv() => running.reload().await,
-            () = changed(&running.files) => running.reload().await,
+            () = changed(&mut running.certs) => running.reload().await,
             _ = user2.recv(), if successor.is_empty() => {
                 let sockets = running.listeners.all().map(|bound| bound.socket.clone());
                 successor.spawn_local(replace::start_successor(sockets.collect()));
@@ -87,7 +88,7 @@ impl<S: Server> Running<S> {
     async fn start(
         flags: Flags<S::Args>,
         loaded: Loaded<S>,
-        files: Files,
+        certs: CertLoader,
         inherited: Vec<TcpListener>,
     ) -> Result<Self> {
         metrics::start(S::ROLE);
@@ -103,12 +104,19 @@ impl<S: Server> Running<S> {
         let mut running = Self {
             flags,
             process,
-            files,
+            certs,
             server,
             workers,
             listeners,
             admin,
         };
+        for fault in &running.certs.faults {
+            error!(
+                error = fault,
+                "a file has a fault, and what does not need it is served"
+            );
+            LAST_RELOAD_OK.set(0);
+        }
         running.apply(bound, loaded.admin).await;
         if let Some(server) = loaded.statsd {
             spawn_local(statsd::run(server));
@@ -122,24 +130,37 @@ impl<S: Server> Running<S> {
         if let Ok(now) = NotifyState::monotonic_usec_now() {
             notify(&[NotifyState::Reloading, now]);
         }
-        let result = self.try_reload().await;
-        LAST_RELOAD_OK.set(result.is_ok().into());
-        RELOADS
-            .with_label_values(&[if result.is_ok() { "ok" } else { "failed" }])
-            .inc();
-        match result {
-            Ok(()) => info!("reloaded"),
-            Err(fault) => error!(
-                error = format!("{fault:#}"),
-                "reload failed, and nothing has changed"
-            ),
-        }
+        self.reload_quietly().await;
         notify(&[NotifyState::Ready]);
     }
 
+    /// CAs and CRLs take effect first, whatever becomes of the rest.
+    async fn reload_quietly(&mut self) {
+        self.certs.begin_load();
+        change::announce();
+        let result = self.try_reload().await;
+        let is_ok = result.is_ok() && self.certs.faults.is_empty();
+        LAST_RELOAD_OK.set(is_ok.into());
+        (RELOADS.with_label_values(&[if is_ok { "ok" } else { "failed" }])).inc();
+        self.certs
+            .warnings
+            .iter()
+            .for_each(|warning| warn!("{warning}"));
+        if let Err(fault) = result {
+            let error = format!("{fault:#}");
+            return error!(error, "reload failed, and only CAs and CRLs have changed");
+        }
+        for error in &self.certs.faults {
+            error!(
+                error,
+                "reload failed for one file, and the other changes apply"
+            );
+        }
+        info!("reloaded");
+    }
+
     async fn try_reload(&mut self) -> Result<()> {
-        let loaded;
-        (loaded, self.files) = load::<S>(&self.flags);
+        let loaded = load(&self.flags, &mut self.certs, Some(&*self.server));
         let loaded = loaded?;
         // A process that is closing takes new trust, but opens no listener.
         let is_closing = super::phase() >= Phase::Closing;
@@ -161,6 +182,7 @@ impl<S: Server> Running<S> {
             );
         }
         self.process = loaded.process;
+        self.certs.commit_load();
         if let Some(bound) = bound {
             self.apply(bound, loaded.admin).await;
         }
@@ -169,10 +191,12 @@ impl<S: Server> Running<S> {
     }
 
     async fn apply(&mut self, bound: Vec<Bound>, admin: Option<Door>) {
-        metrics::set_expiries(self.files.expiries());
+        metrics::set_expiries(self.certs.files.expiries());
         self.workers
             .limit(self.process.max_connections, S::DESCRIPTORS_PER_CLIENT);
-        self.admin.door.store(admin.map(Arc::new));
+        if let Some(door) = admin {
+            self.admin.door.store(Some(door.into()));
+        }
         self.admin.bound.store(Arc::new(
             bound
                 .iter()
@@ -232,14 +256,9 @@ impl<S: Server> Running<S> {
                     tokio::select! {
                         () = all_closed() => return,
                         _ = hangup.recv() => {}
-                        () = changed(&self.files) => {}
+                        () = changed(&mut self.certs) => {}
                     }
-                    if let Err(fault) = self.try_reload().await {
-                        error!(
-                            error = format!("{fault:#}"),
-                            "reload failed, and nothing has changed"
-                        );
-                    }
+                    self.reload_quietly().await;
                 }
             })
             .await;
@@ -256,13 +275,24 @@ impl<S: Server> Running<S> {
     }
 }
 
-async fn changed(files: &Files) {
+/// Waits until a reload is due. A file that keeps changing delays it, but not the CAs and CRLs.
+async fn changed(certs: &mut CertLoader) {
     let mut previous: Option<Stamps> = None;
+    let mut unsettled_polls = 0;
     loop {
         sleep(FILE_POLL).await;
-        let now = files.stamps_now();
-        if now != *files.stamps_when_read() && previous.as_ref() == Some(&now) {
+        let now = certs.files.stamps_now();
+        let has_settled = previous.as_ref() == Some(&now);
+        if has_settled && (now != *certs.files.stamps_when_read() || certs.files.is_reload_due()) {
             return;
+        }
+        unsettled_polls = if has_settled { 0 } else { unsettled_polls + 1 };
+        if unsettled_polls > MAX_UNSETTLED_POLLS {
+            unsettled_polls = 0;
+            let watched = std::mem::take(&mut certs.files);
+            certs.begin_load();
+            certs.files = watched;
+            change::announce();
         }
         previous = Some(now);
     }

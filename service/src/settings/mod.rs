@@ -11,15 +11,13 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use certs::{Files, Tickets, Trust};
+use certs::{CertLoader, Tickets};
 use clap::builder::Resettable::Reset;
 use clap::error::ContextKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
-use rustls::server::ProducesTickets;
 
 pub use table::Table;
 
@@ -31,16 +29,14 @@ pub struct Flags<T> {
 }
 
 /// Reads one whole configuration: at start-up, for `--check`, and at each reload.
-pub struct Loader {
-    /// Read every file through this, so that changing it causes a reload.
-    pub files: Files,
+pub struct Loader<'a> {
+    pub certs: &'a mut CertLoader,
     typed: HashMap<String, Vec<OsString>>,
     file: Table,
     /// Relative paths in the file start here.
     directory: PathBuf,
-    role: &'static str,
-    tickets: Tickets,
-    trusts: HashMap<[Vec<PathBuf>; 2], Arc<Trust>>,
+    pub(crate) role: &'static str,
+    pub(crate) tickets: Tickets,
 }
 
 struct Found {
@@ -48,47 +44,31 @@ struct Found {
     source: String,
 }
 
-impl Loader {
-    pub(crate) fn new<T>(flags: &Flags<T>, role: &'static str) -> Result<Self> {
+impl<'a> Loader<'a> {
+    pub(crate) fn new<T>(
+        flags: &Flags<T>,
+        role: &'static str,
+        certs: &'a mut CertLoader,
+    ) -> Result<Self> {
         Ok(Self {
-            files: Files::default(),
+            certs,
             typed: flags.typed.clone(),
             file: Table::default(),
             directory: PathBuf::new(),
             role,
             tickets: Tickets::local()?,
-            trusts: HashMap::new(),
         })
     }
 
     pub(crate) fn read_file(&mut self, path: &Path) -> Result<()> {
-        self.file = Table::read(&mut self.files, path)?;
+        self.file = Table::read(&mut self.certs.files, path)?;
         self.directory = path.parent().unwrap_or(path).to_owned();
         Ok(())
     }
 
     pub(crate) fn share_tickets(&mut self, path: &Path) -> Result<()> {
-        self.tickets = Tickets::shared(&mut self.files, path)?;
+        self.tickets = Tickets::shared(&mut self.certs.files, path)?;
         Ok(())
-    }
-
-    pub(crate) fn tickets(
-        &self,
-        listener: &str,
-        clients: Option<&Trust>,
-    ) -> Arc<dyn ProducesTickets> {
-        self.tickets
-            .scoped(&format!("{}/{listener}", self.role), clients)
-    }
-
-    /// Loads CAs and CRLs once, however many listeners and groups name them.
-    pub fn trust(&mut self, cas: &[PathBuf], crls: &[PathBuf]) -> Result<Arc<Trust>> {
-        let key = [cas.to_vec(), crls.to_vec()];
-        if !self.trusts.contains_key(&key) {
-            self.trusts
-                .insert(key.clone(), Trust::load(&mut self.files, cas, crls)?.into());
-        }
-        Ok(self.trusts[&key].clone())
     }
 
     /// The top level of the file, which is empty without `--config`.

@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use rustix::net::{RecvFlags, SendFlags};
 use rustls::CommonState;
+use rustls::pki_types::CertificateDer;
 use socket2::SockRef;
 use tokio::io::{AsyncWrite, Interest};
 use tokio::net::TcpStream;
@@ -97,6 +98,11 @@ impl Stream {
 
     pub fn tls(&self) -> Option<&CommonState> {
         self.session.as_ref().map(Session::state)
+    }
+
+    /// Leaf first. It is empty if the peer presented none.
+    pub fn peer_chain(&self) -> &[CertificateDer<'static>] {
+        (self.tls().and_then(CommonState::peer_certificates)).unwrap_or_default()
     }
 
     /// Does one large read here and one write to `to`, which must have been flushed.

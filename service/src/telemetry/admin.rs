@@ -12,7 +12,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, SetOnce};
 
 use super::hops::{self, Direction, Report, Tally};
 use crate::{Client, Door, Phase, Server, phase};
@@ -65,20 +65,24 @@ impl<S: Server> Admin<S> {
         let Some(door) = self.door.load_full() else {
             return;
         };
-        if door
-            .admit(&mut client, &["http/1.1"], &self.tally)
-            .await
-            .is_err()
-        {
+        let Ok(watch) = door.admit(&mut client, &["http/1.1"], &self.tally).await else {
             return;
-        }
+        };
+        let chain = client.stream.peer_chain().to_vec();
+        let drain = SetOnce::new();
+        let current = || (self.door.load_full(), Duration::ZERO);
+        let untrusted = Door::watch_client(watch, client.address, &chain, &drain, current);
         let answer =
             service_fn(|request| std::future::ready(Ok::<_, Infallible>(self.answer(&request))));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
             .serve_connection(TokioIo::new(client.stream), answer);
-        let _ = tokio::time::timeout(LONGEST_CONNECTION, connection).await;
+        tokio::select! {
+            biased;
+            () = untrusted => {}
+            _ = tokio::time::timeout(LONGEST_CONNECTION, connection) => {}
+        }
     }
 
     fn answer<B>(&self, request: &Request<B>) -> Response<Full<Bytes>> {

@@ -8,6 +8,7 @@ use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
 use super::metrics::HANDSHAKES;
+use crate::Stream;
 
 pub const FORMAT: u32 = 1;
 /// Bounds the report, since a target may echo any ALPN name that a client offers.
@@ -142,11 +143,9 @@ impl Policy {
             verifies_peer: trust.is_some(),
             checks_revocation: trust.is_some_and(Trust::checks_revocation),
             certificates: identity
-                .map(|identity| identity.chain().to_vec())
+                .map(|identity| identity.chain().cloned().collect())
                 .unwrap_or_default(),
-            authorities: trust
-                .map(|trust| trust.authorities().to_vec())
-                .unwrap_or_default(),
+            authorities: trust.map(Trust::authorities).unwrap_or_default(),
         }
     }
 }
@@ -159,8 +158,12 @@ impl Tally {
         }
     }
 
-    /// `chain` is the peer's, and is empty if it presented none.
-    pub fn record(&self, negotiated: Negotiated, chain: &[CertificateDer<'static>]) {
+    /// Counts the stream's finished handshake.
+    pub fn record(&self, stream: &Stream) {
+        let Some(negotiated) = stream.tls().map(Negotiated::of) else {
+            return;
+        };
+        let chain = stream.peer_chain();
         let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
         // A resumed session brings back an older chain than the one that the peer now presents.
         if seen.chain != chain && (!negotiated.resumed || seen.chain.is_empty()) {

@@ -61,7 +61,7 @@ pub(crate) static RELOADS: LazyLock<IntCounterVec> = LazyLock::new(|| {
 pub(crate) static LAST_RELOAD_OK: LazyLock<IntGauge> = LazyLock::new(|| {
     gauge(
         "everyhop_last_reload_ok",
-        "0 while the files on disk are not the ones in use",
+        "0 while the settings on disk, or a file that they name, have a fault",
     )
 });
 pub(crate) static LOG_LINES_DROPPED: LazyLock<IntCounter> = LazyLock::new(|| {

@@ -96,9 +96,7 @@ impl Client {
             .unwrap()
             .with_root_certificates(self.roots.clone());
         let mut config = match &self.identity {
-            Some(identity) => builder
-                .with_client_auth_cert(identity.chain(), identity.private_key())
-                .unwrap(),
+            Some(identity) => builder.with_client_cert_resolver(identity.resolver()),
             None => builder.with_no_client_auth(),
         };
         config.alpn_protocols.clone_from(&self.alpn);

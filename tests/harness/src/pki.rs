@@ -2,6 +2,7 @@
 //!
 //! It shares no code with `everyhop certs`, so a mistake there cannot hide itself.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rcgen::{
@@ -9,8 +10,10 @@ use rcgen::{
     ExtendedKeyUsagePurpose, IsCa, KeyIdMethod, KeyPair, KeyUsagePurpose, RevokedCertParams,
 };
 use rustls::RootCertStore;
+use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use time::{Duration, OffsetDateTime};
 
 use crate::folder::Folder;
@@ -64,9 +67,28 @@ impl Pki {
     }
 
     pub fn write_crl(&self, file: &str, revoked: &[&Identity], time_left: Duration) -> String {
+        self.write_serials(
+            file,
+            revoked.iter().map(|identity| identity.serial),
+            time_left,
+        )
+    }
+
+    /// A CRL of this many certificates that nobody has.
+    pub fn long_crl(&self, entries: u64) -> String {
+        let serials = (0..entries).map(|number| (1 << 60) + number * 7919);
+        self.write_serials(&format!("{entries}.crl"), serials, Duration::days(60))
+    }
+
+    fn write_serials(
+        &self,
+        file: &str,
+        serials: impl Iterator<Item = u64>,
+        time_left: Duration,
+    ) -> String {
         let now = OffsetDateTime::now_utc();
-        let revoked_certs = revoked.iter().map(|identity| RevokedCertParams {
-            serial_number: identity.serial.into(),
+        let revoked_certs = serials.map(|serial| RevokedCertParams {
+            serial_number: serial.into(),
             revocation_time: now - Duration::hours(1),
             reason_code: None,
             invalidity_date: None,
@@ -145,6 +167,7 @@ impl Leaf<'_> {
             key: folder.write(&format!("{name}.key"), key.serialize_pem()),
             cert: folder.write(&format!("{name}.pem"), certificate.pem()),
             der: certificate.der().clone(),
+            issuers: Vec::new(),
             serial,
         }
     }
@@ -157,9 +180,24 @@ pub struct Identity {
     pub key: String,
     pub der: CertificateDer<'static>,
     pub serial: u64,
+    issuers: Vec<CertificateDer<'static>>,
 }
 
 impl Identity {
+    /// A pair that no [`Pki`] made, and so none can revoke.
+    pub fn read(cert: &str, key: &str) -> Self {
+        let mut chain = CertificateDer::pem_file_iter(cert)
+            .unwrap()
+            .map(Result::unwrap);
+        Self {
+            cert: cert.to_owned(),
+            key: key.to_owned(),
+            der: chain.next().unwrap(),
+            serial: 0,
+            issuers: chain.collect(),
+        }
+    }
+
     /// `--cert F --key F`, which curl and redis-cli take too.
     pub fn flags(&self) -> String {
         format!("--cert {} --key {}", self.cert, self.key)
@@ -171,7 +209,13 @@ impl Identity {
     }
 
     pub fn chain(&self) -> Vec<CertificateDer<'static>> {
-        vec![self.der.clone()]
+        [std::slice::from_ref(&self.der), &self.issuers].concat()
+    }
+
+    /// Presents the chain, whatever is wrong with it.
+    pub(crate) fn resolver(&self) -> Arc<SingleCertAndKey> {
+        let key = any_supported_type(&self.private_key()).unwrap();
+        Arc::new(CertifiedKey::new(self.chain(), key).into())
     }
 
     pub fn private_key(&self) -> PrivateKeyDer<'static> {

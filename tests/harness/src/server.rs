@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::admin::{Metrics, http_get};
-use crate::command::{Run, everyhop};
+use crate::command::{Output, Run, everyhop};
 use crate::process::Process;
 use crate::wait::wait_until;
 use rustix::process::Signal;
@@ -25,6 +25,18 @@ impl Server {
             command.args(["--admin", "127.0.0.1:0"]);
         }
         Self::from_command(&mut command)
+    }
+
+    /// Like `start` with no admin endpoint, for a server that may exit instead.
+    pub fn try_start(line: &str) -> Result<Self, Output> {
+        let mut server = Self(everyhop(line).start());
+        wait_until("the server to listen or exit", || {
+            !server.logs_with("listening").is_empty() || !server.is_running()
+        });
+        match server.is_running() {
+            true => Ok(server),
+            false => Err(server.finish()),
+        }
     }
 
     /// Runs `command` as it is, and waits until it listens.

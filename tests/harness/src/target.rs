@@ -148,8 +148,7 @@ impl TlsTarget {
             .with_protocol_versions(&self.versions)
             .unwrap()
             .with_client_cert_verifier(clients)
-            .with_single_cert(self.identity.chain(), self.identity.private_key())
-            .unwrap();
+            .with_cert_resolver(self.identity.resolver());
         config.alpn_protocols.clone_from(&self.alpn);
         Arc::new(config)
     }

@@ -1,0 +1,285 @@
+//! Loads certificates, CAs and CRLs, and remembers them from one load to the next.
+//!
+//! A file that goes bad keeps its last good contents, so that it holds back no other file. CAs and
+//! CRLs are [refreshed](CertLoader::begin_load) ahead of the settings that name them, so that no
+//! mistake elsewhere can hold back a revocation.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use arc_swap::ArcSwap;
+use aws_lc_rs::digest::{SHA256, digest};
+use rustls::pki_types::CertificateDer;
+
+use crate::certificate::Certificate;
+use crate::crl::Crl;
+use crate::files::Files;
+use crate::identity::{Identity, parse_all};
+use crate::pem;
+use crate::rejection::Purpose;
+use crate::summary::now;
+use crate::trust::{CaSource, Findings, Trust};
+
+#[derive(Default)]
+pub struct CertLoader {
+    /// Read every file through this, so that changing it causes a reload.
+    pub files: Files,
+    /// What is wrong with files that this load went on without.
+    pub faults: BTreeSet<String>,
+    pub warnings: BTreeSet<String>,
+    identities: HashMap<(PathBuf, PathBuf, Purpose), Cached<Option<Identity>>>,
+    ca_files: HashMap<PathBuf, Cached<Vec<Arc<Certificate>>>>,
+    crl_files: HashMap<PathBuf, Cached<Vec<Arc<Crl>>>>,
+    stores: HashMap<TrustFiles, (Weak<TrustStore>, Findings)>,
+    load_number: u64,
+}
+
+/// With no CA, the system's roots are used.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct TrustFiles {
+    pub cas: Vec<PathBuf>,
+    pub crls: Vec<PathBuf>,
+    /// The setting that names the CAs, for messages.
+    pub ca_flag: &'static str,
+}
+
+/// The [`Trust`] that some files now hold. It follows them for as long as anything uses it.
+#[derive(Debug)]
+pub struct TrustStore {
+    current: ArcSwap<Trust>,
+    ca_flag: &'static str,
+}
+
+#[derive(Default)]
+struct Cached<T> {
+    last_good: T,
+    fault: Option<String>,
+    /// The digest of the file that `last_good` is all of.
+    sha256: Vec<u8>,
+    /// The load that last read it, counted from 1.
+    read_in: u64,
+}
+
+impl TrustStore {
+    pub fn current(&self) -> Trust {
+        Trust::clone(&self.current.load())
+    }
+
+    pub fn is_current(&self, trust: &Trust) -> bool {
+        **self.current.load() == *trust
+    }
+
+    pub fn ca_flag(&self) -> &'static str {
+        self.ca_flag
+    }
+}
+
+impl CertLoader {
+    /// Starts a reload, by putting the current CAs and CRLs into force.
+    pub fn begin_load(&mut self) {
+        self.load_number += 1;
+        self.files = Files::default();
+        self.faults.clear();
+        self.warnings.clear();
+        for (paths, (store, _)) in std::mem::take(&mut self.stores) {
+            let Some(store) = store.upgrade() else {
+                continue;
+            };
+            let previous = store.current();
+            let mut faults = Vec::new();
+            let trust = self.read_trust(&paths, &mut faults);
+            let trust = trust.ok().filter(|trust| *trust != previous);
+            let trust = trust.unwrap_or(previous.clone());
+            let mut findings = trust.examine(paths.ca_flag);
+            findings.faults.append(&mut faults);
+            self.warnings.extend(trust.rollbacks_since(&previous));
+            self.files.reload_at(trust.next_change());
+            store.current.store(trust.into());
+            self.stores
+                .insert(paths, (Arc::downgrade(&store), findings));
+        }
+    }
+
+    /// Forgets the files that a load, now in force, no longer names.
+    pub fn commit_load(&mut self) {
+        let current = self.load_number + 1;
+        self.identities.retain(|_, file| file.read_in == current);
+        self.ca_files.retain(|_, file| file.read_in == current);
+        self.crl_files.retain(|_, file| file.read_in == current);
+    }
+
+    /// Fails only if the pair has never been usable.
+    pub fn identity(&mut self, cert: &Path, key: &Path, purpose: Purpose) -> Result<Identity> {
+        let cached = self.identities.entry((cert.into(), key.into(), purpose));
+        let cached = cached.or_default();
+        if cached.is_first_read(self.load_number) {
+            match Identity::load(&mut self.files, cert, key, purpose) {
+                Ok(identity) => cached.last_good = Some(identity),
+                Err(fault) => cached.fault = Some(format!("{fault:#}")),
+            }
+        }
+        let Some(identity) = cached.last_good.clone() else {
+            bail!(cached.fault.clone().unwrap_or_default());
+        };
+        let chain_fault = identity.check_whole_chain(purpose).err().map(|rejection| {
+            let file = cert.display();
+            format!("in {file}, {rejection}, or take it out of that file if no peer needs it")
+        });
+        self.faults.extend(cached.fault.clone().or(chain_fault));
+        for found in identity.chain() {
+            (self.files).expires("certificate", cert, found.label(), found.not_after);
+        }
+        Ok(identity)
+    }
+
+    /// Fails only for files that are not in use yet, if one is damaged or they admit nobody.
+    pub fn trust(&mut self, paths: TrustFiles) -> Result<Arc<TrustStore>> {
+        let known = self.stores.get(&paths);
+        let (store, findings) = match known.and_then(|(it, found)| Some((it.upgrade()?, found))) {
+            Some((store, findings)) => (store, findings.clone()),
+            None => {
+                let trust = self.read_new_trust(&paths)?;
+                let findings = trust.examine(paths.ca_flag);
+                self.files.reload_at(trust.next_change());
+                ensure!(!findings.admits_nobody, findings.faults.join("; "));
+                let store = Arc::new(TrustStore {
+                    current: Arc::new(trust).into(),
+                    ca_flag: paths.ca_flag,
+                });
+                (self.stores).insert(paths.clone(), (Arc::downgrade(&store), findings.clone()));
+                (store, findings)
+            }
+        };
+        self.faults.extend(findings.faults);
+        self.warnings.extend(findings.warnings);
+        for path in &paths.cas {
+            for ca in self.ca_files[path].last_good.iter().map(|ca| &ca.summary) {
+                self.files.expires("ca", path, ca.label(), ca.not_after);
+            }
+        }
+        for crl in store.current().crls(now()) {
+            if let Some(at) = crl.next_update.filter(|_| crl.is_complete) {
+                self.files.expires("crl", &crl.file, &crl.issuer_name, at);
+            }
+        }
+        Ok(store)
+    }
+
+    fn read_new_trust(&mut self, paths: &TrustFiles) -> Result<Trust> {
+        let mut faults = Vec::new();
+        let trust = self.read_trust(paths, &mut faults)?;
+        faults.pop().map_or(Ok(trust), |fault| Err(anyhow!(fault)))
+    }
+
+    fn read_trust(&mut self, paths: &TrustFiles, faults: &mut Vec<String>) -> Result<Trust> {
+        let mut cas = Vec::new();
+        for path in &paths.cas {
+            let file = self.ca_files.entry(path.clone()).or_default();
+            file.update(&mut self.files, path, self.load_number, read_cas);
+            cas.extend(file.last_good.iter().cloned());
+            faults.extend(file.fault.clone());
+        }
+        let mut crls = Vec::new();
+        for path in &paths.crls {
+            let file = self.crl_files.entry(path.clone()).or_default();
+            file.update(&mut self.files, path, self.load_number, read_crls);
+            crls.extend(file.last_good.iter().cloned());
+            faults.extend(file.fault.clone());
+        }
+        Ok(match paths.cas.is_empty() {
+            true => Trust::new(system_roots()?, crls, CaSource::System),
+            false => Trust::new(cas, crls, CaSource::Files),
+        })
+    }
+}
+
+impl Trust {
+    /// For a command that reads its files once. With no CA, the system's roots are used.
+    pub fn load(cas: &[PathBuf], crls: &[PathBuf]) -> Result<Self> {
+        CertLoader::default().read_new_trust(&TrustFiles {
+            cas: cas.to_vec(),
+            crls: crls.to_vec(),
+            ca_flag: "--ca",
+        })
+    }
+}
+
+impl<T> Cached<T> {
+    /// A file is read once in each load, however many routes name it.
+    fn is_first_read(&mut self, load_number: u64) -> bool {
+        let is_first = std::mem::replace(&mut self.read_in, load_number + 1) != load_number + 1;
+        self.fault.take_if(|_| is_first);
+        is_first
+    }
+
+    /// Parses the file only if it has changed.
+    fn update(
+        &mut self,
+        files: &mut Files,
+        path: &Path,
+        load_number: u64,
+        parse: fn(&[u8], &Path, &mut T) -> Result<()>,
+    ) {
+        if !self.is_first_read(load_number) {
+            return;
+        }
+        let result = files.read(path).and_then(|bytes| {
+            let sha256 = digest(&SHA256, &bytes).as_ref().to_vec();
+            if std::mem::take(&mut self.sha256) != sha256 {
+                parse(&bytes, path, &mut self.last_good)?;
+            }
+            self.sha256 = sha256;
+            Ok(())
+        });
+        self.fault = result.err().map(|fault| format!("{fault:#}"));
+    }
+}
+
+fn read_cas(bytes: &[u8], path: &Path, cas: &mut Vec<Arc<Certificate>>) -> Result<()> {
+    let ders = pem::parse::<CertificateDer>(bytes, path, "certificate")?;
+    *cas = parse_all(&ders, path)?.into_iter().map(Arc::new).collect();
+    Ok(())
+}
+
+/// Every CRL that can be read takes effect. An earlier one stays if its successor may be the one
+/// that is damaged, or has lapsed.
+fn read_crls(bytes: &[u8], path: &Path, crls: &mut Vec<Arc<Crl>>) -> Result<()> {
+    let mut fresh = Vec::new();
+    let mut result = Ok(());
+    for der in pem::crls(bytes, path) {
+        match der.and_then(|der| Crl::parse(&der, path)) {
+            Ok(crl) => fresh.push(Arc::new(crl)),
+            Err(fault) => result = Err(fault),
+        }
+    }
+    crls.retain(|old| {
+        let successors = fresh.iter().filter(|new| new.series == old.series);
+        match successors.max_by_key(|new| new.rank()) {
+            Some(new) if new.rank() >= old.rank() => false,
+            Some(new) if new.lapses_at() <= now() => {
+                result = Err(anyhow!(
+                    "the CRL from {:?} in {} has lapsed, so the newer one that it replaced stays \
+                     in use; get a current one from that CA",
+                    new.issuer_name,
+                    path.display()
+                ));
+                true
+            }
+            _ => result.is_err(),
+        }
+    });
+    crls.extend(fresh);
+    result
+}
+
+fn system_roots() -> Result<Vec<Arc<Certificate>>> {
+    let ders = rustls_native_certs::load_native_certs().certs;
+    let roots = ders.iter().filter_map(|der| Certificate::parse(der));
+    let roots: Vec<_> = roots.map(Arc::new).collect();
+    Some(roots).filter(|roots| !roots.is_empty()).context(
+        "no CA was named and this system has no root certificates; \
+         name the CA's file, or install ca-certificates",
+    )
+}

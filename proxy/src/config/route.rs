@@ -1,0 +1,99 @@
+//! What one route does with its clients.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use certs::TrustFiles;
+use service::{Loader, ServerTls, ServerTlsSettings};
+
+use super::args::Mode;
+use super::group::{GroupSettings, GroupUse};
+
+pub(crate) struct RouteSettings {
+    /// Where it is in the file, for messages.
+    pub(super) place: String,
+    pub(crate) handling: Handling<ServerTlsSettings>,
+    pub(crate) idle_timeout: Duration,
+    pub(crate) group: Arc<GroupSettings>,
+    pub(super) allow_plaintext: bool,
+    pub(super) allow_weaker_access: bool,
+}
+
+/// A mode, with the TLS that it needs: first as settings, then loaded.
+pub(crate) enum Handling<Tls> {
+    Passthrough { allows_plaintext: bool },
+    Reencrypt { tls: Tls },
+    Offload { tls: Tls, protocols: Vec<Vec<u8>> },
+}
+
+impl RouteSettings {
+    pub(super) fn client_files(&self) -> Option<&TrustFiles> {
+        self.handling.tls()?.clients.as_ref()
+    }
+}
+
+impl<Tls> Handling<Tls> {
+    pub(crate) fn mode(&self) -> Mode {
+        match self {
+            Self::Passthrough { .. } => Mode::Passthrough,
+            Self::Reencrypt { .. } => Mode::Reencrypt,
+            Self::Offload { .. } => Mode::Offload,
+        }
+    }
+
+    pub(crate) fn tls(&self) -> Option<&Tls> {
+        match self {
+            Self::Passthrough { .. } => None,
+            Self::Reencrypt { tls } | Self::Offload { tls, .. } => Some(tls),
+        }
+    }
+
+    pub(crate) fn relays_any_tcp(&self) -> bool {
+        matches!(
+            self,
+            Self::Passthrough {
+                allows_plaintext: true
+            }
+        )
+    }
+}
+
+impl Handling<ServerTlsSettings> {
+    pub(super) fn load(&self, listener: &str, loader: &mut Loader) -> Result<Handling<ServerTls>> {
+        Ok(match self {
+            &Self::Passthrough { allows_plaintext } => Handling::Passthrough { allows_plaintext },
+            Self::Reencrypt { tls } => Handling::Reencrypt {
+                tls: tls.load(listener, loader)?,
+            },
+            Self::Offload { tls, protocols } => Handling::Offload {
+                tls: tls.load(listener, loader)?,
+                protocols: protocols.clone(),
+            },
+        })
+    }
+}
+
+pub(super) fn by_group<'a>(
+    routes: impl Iterator<Item = &'a RouteSettings>,
+) -> BTreeMap<&'a str, Vec<&'a RouteSettings>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for route in routes {
+        groups
+            .entry(route.group.name.as_str())
+            .or_default()
+            .push(route);
+    }
+    groups
+}
+
+pub(super) fn group_use(routes: &[&RouteSettings]) -> GroupUse {
+    let mut modes: Vec<_> = routes.iter().map(|route| route.handling.mode()).collect();
+    modes.sort_by_key(|mode| mode.name());
+    modes.dedup();
+    GroupUse {
+        modes,
+        allows_plaintext: routes.iter().all(|route| route.allow_plaintext),
+    }
+}

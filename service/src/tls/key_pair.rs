@@ -1,0 +1,32 @@
+//! The two settings that name a certificate and its key.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use certs::{CertLoader, Identity, Purpose};
+
+#[derive(Clone, Debug)]
+pub struct KeyPairFiles {
+    cert: PathBuf,
+    key: PathBuf,
+}
+
+impl KeyPairFiles {
+    /// The flags are `{prefix}cert` and `{prefix}key`. Both are given, or neither.
+    pub fn new(
+        cert: &Option<PathBuf>,
+        key: &Option<PathBuf>,
+        prefix: &str,
+    ) -> Result<Option<Self>> {
+        match (cert.clone(), key.clone()) {
+            (Some(cert), Some(key)) => Ok(Some(Self { cert, key })),
+            (Some(_), None) => bail!("{prefix}cert needs {prefix}key, its private key"),
+            (None, Some(_)) => bail!("{prefix}key needs {prefix}cert, its certificate"),
+            (None, None) => Ok(None),
+        }
+    }
+
+    pub(super) fn load(&self, certs: &mut CertLoader, purpose: Purpose) -> Result<Identity> {
+        certs.identity(&self.cert, &self.key, purpose)
+    }
+}

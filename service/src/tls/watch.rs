@@ -1,0 +1,88 @@
+//! Verifies the peer of an open connection again, after each change of trust.
+
+use std::sync::Arc;
+
+use certs::{Purpose, Reason, Trust, TrustStore};
+use rustls::pki_types::CertificateDer;
+
+/// The trust that a peer was last verified with. It is empty for a peer that needed no certificate.
+#[derive(Debug, Default)]
+pub struct TrustWatch(Option<Box<Watched>>);
+
+#[derive(Debug)]
+struct Watched {
+    store: Arc<TrustStore>,
+    trust: Trust,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Trusted,
+    /// A new connection would be refused, for this reason. The open one is drained.
+    Untrusted(String),
+    /// The open connection is reset at once.
+    Revoked,
+}
+
+impl TrustWatch {
+    pub fn new(store: &Arc<TrustStore>, trust: &Trust) -> Self {
+        Self(Some(Box::new(Watched {
+            store: store.clone(),
+            trust: trust.clone(),
+        })))
+    }
+
+    /// Whether the peer is due to be verified again. `required` is the store that a new connection
+    /// would meet. Without one, the store that admitted the peer goes on judging it.
+    pub fn is_outdated(&mut self, required: Option<&Arc<TrustStore>>) -> bool {
+        match (&mut self.0, required) {
+            (None, None) => false,
+            (None, Some(store)) => {
+                *self = Self::new(store, &Trust::empty());
+                true
+            }
+            (Some(watched), _) => {
+                if let Some(store) = required {
+                    watched.store = store.clone();
+                }
+                !watched.store.is_current(&watched.trust)
+            }
+        }
+    }
+
+    /// The leaf's own expiry and a lapsed CRL are no evidence against a peer that was admitted.
+    pub fn verify_again(&mut self, chain: &[CertificateDer], purpose: Purpose) -> Verdict {
+        let Some(watched) = &mut self.0 else {
+            return Verdict::Trusted;
+        };
+        watched.trust = watched.store.current();
+        if chain.is_empty() {
+            return Verdict::Untrusted(
+                "it presented no certificate, and one is now required".into(),
+            );
+        }
+        let Err(rejection) = watched.trust.verify_path(chain, purpose) else {
+            return Verdict::Trusted;
+        };
+        match rejection.reason {
+            Reason::Revoked { .. } => Verdict::Revoked,
+            _ if watched.trust.lists_as_revoked(chain) => Verdict::Revoked,
+            Reason::CrlLapsed { .. } => Verdict::Trusted,
+            _ => Verdict::Untrusted(rejection.describe(watched.store.ca_flag(), None)),
+        }
+    }
+
+    /// The new verdict, if the trust has changed. Many connections ask at once, so they take turns.
+    pub async fn review(
+        &mut self,
+        chain: &[CertificateDer<'_>],
+        purpose: Purpose,
+        required: Option<Arc<TrustStore>>,
+    ) -> Option<Verdict> {
+        if !self.is_outdated(required.as_ref()) {
+            return None;
+        }
+        let _turn = crate::gate::turn().await;
+        Some(self.verify_again(chain, purpose))
+    }
+}

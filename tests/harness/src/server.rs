@@ -7,7 +7,8 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::admin::{Metrics, http_get};
-use crate::command::{Output, Run, everyhop};
+use crate::command::{Run, everyhop};
+use crate::output::Output;
 use crate::process::Process;
 use crate::wait::wait_until;
 use rustix::process::Signal;

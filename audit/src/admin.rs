@@ -9,7 +9,7 @@ use rustls::ClientConfig;
 use service::hops;
 use url::Url;
 
-use crate::Address;
+use crate::endpoint::Address;
 
 const MOST_HOPS: usize = 4096;
 

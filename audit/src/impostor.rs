@@ -19,7 +19,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use tokio_rustls::LazyConfigAcceptor;
 
-use crate::{Verdict, stranger};
+use crate::fact::Verdict;
+use crate::untrusted_cert;
 
 const MOST_CONNECTIONS: usize = 512;
 /// The pause before looking again at a PROXY header that is not whole, or after a failed accept.
@@ -143,7 +144,9 @@ impl Impostor {
             None => {
                 let address = local.ip().to_canonical().to_string();
                 let names = [hello.server_name(), self.name.as_deref(), Some(&address)];
-                stranger::self_signed(names.into_iter().flatten().map(str::to_owned).collect())?
+                untrusted_cert::self_signed(
+                    names.into_iter().flatten().map(str::to_owned).collect(),
+                )?
             }
         };
         let mut config = ServerConfig::builder_with_provider(Policy::default().provider())

@@ -4,72 +4,33 @@
 //! together with what the servers report.
 
 mod admin;
+mod checks;
+mod crypto_inventory;
+mod discovery;
 mod endpoint;
+mod fact;
 pub mod impostor;
-pub mod inventory;
-mod judge;
-mod path;
+mod options;
 mod probe;
 mod report;
-mod stranger;
+mod untrusted_cert;
 mod view;
 
-use std::path::PathBuf;
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
-use certs::{Files, Identity, Trust};
+use certs::Identity;
 use futures_util::stream::{self, StreamExt};
-use rustls::pki_types::ServerName;
 
 pub use admin::Admin;
+use checks::Case;
+use discovery::{Leg, Path};
 pub use endpoint::{Address, Endpoint};
-use inventory::{Inventory, Strength};
-use judge::{Case, Reviewer};
-use path::{Leg, Path};
+pub use fact::Verdict;
+pub use options::Audit;
 use probe::Evidence;
-pub use report::{Accepted, Check, Fact, Hop, Outcome, Place, Report, Source, Verdict};
+pub use report::Report;
 
 /// Each takes up to seven connections at a time.
 const HOPS_AT_ONCE: usize = 16;
-
-/// What to audit, and with what.
-#[derive(Clone, Debug)]
-pub struct Audit {
-    pub proxy_admins: Vec<Admin>,
-    pub backend_admins: Vec<Admin>,
-    pub endpoints: Vec<Endpoint>,
-    /// None means the system's roots.
-    pub cas: Vec<PathBuf>,
-    pub crls: Vec<PathBuf>,
-    /// Client certificates with their keys. Each is tried on every hop that asks for one.
-    pub identities: Vec<(PathBuf, PathBuf)>,
-    /// The name that API clients dial.
-    pub server_name: Option<ServerName<'static>>,
-    /// Addresses, each with another at which the audit can reach it.
-    pub connect_to: Vec<(Address, Address)>,
-    /// Whether the endpoints expect a PROXY header.
-    pub send_proxy_protocol: bool,
-    /// For each connection.
-    pub timeout: Duration,
-}
-
-impl Default for Audit {
-    fn default() -> Self {
-        Self {
-            proxy_admins: Vec::new(),
-            backend_admins: Vec::new(),
-            endpoints: Vec::new(),
-            cas: Vec::new(),
-            crls: Vec::new(),
-            identities: Vec::new(),
-            server_name: None,
-            connect_to: Vec::new(),
-            send_proxy_protocol: false,
-            timeout: Duration::from_secs(5),
-        }
-    }
-}
 
 impl Audit {
     /// An error is a fault in the options or their files. Whatever the servers do is in the report.
@@ -89,23 +50,7 @@ impl Audit {
         let cases: Vec<_> = cases
             .map(|(leg, evidence)| Case::new(leg, evidence))
             .collect();
-        Ok(judge::report(&cases, &reviewer, path.unchecked))
-    }
-
-    fn reviewer(&self) -> Result<Reviewer> {
-        let files = &mut Files::default();
-        let identities = self
-            .identities
-            .iter()
-            .map(|(cert, key)| Identity::read(files, cert, key));
-        Ok(Reviewer {
-            identities: identities.collect::<Result<_>>()?,
-            cas: Trust::load(&self.cas, &[])?,
-            with_crls: match &self.crls[..] {
-                [] => None,
-                crls => Some(Trust::load(&self.cas, crls)?),
-            },
-        })
+        Ok(checks::report(&cases, &reviewer, path.unchecked))
     }
 }
 

@@ -17,8 +17,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Clients, Protocol, Server, http_status};
-use crate::stranger;
+use super::server::{Protocol, Server, http_status};
+use crate::untrusted_cert;
 
 #[derive(Debug, Default)]
 pub struct Handshake {
@@ -29,6 +29,16 @@ pub struct Handshake {
     pub asked_for_certificate: bool,
     /// Completes a sentence that starts with the server.
     pub failure: Option<String>,
+}
+
+/// What became of each kind of client.
+#[derive(Debug)]
+pub struct Clients {
+    pub anonymous: Admission,
+    /// One with a self-signed certificate.
+    pub stranger: Admission,
+    /// One for each identity that the reviewer gave.
+    pub given: Vec<Admission>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,7 +111,7 @@ impl Server {
 
     pub(super) async fn clients(&self, identities: &[Identity]) -> Clients {
         let stranger = async {
-            match stranger::self_signed(Vec::new()) {
+            match untrusted_cert::self_signed(Vec::new()) {
                 Ok(identity) => self.admission(Some(identity)).await,
                 Err(_) => Admission::Silent,
             }

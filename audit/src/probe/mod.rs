@@ -4,44 +4,22 @@ mod handshake;
 mod hello;
 mod plaintext;
 mod scan;
+mod server;
 
-use std::io;
 use std::time::Duration;
 
 use certs::Identity;
-use rustls::pki_types::ServerName;
-use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
+
 use tokio::time::{sleep, timeout};
 
-pub use handshake::{Admission, Handshake};
+pub use handshake::{Admission, Clients, Handshake};
 pub use hello::Version;
 pub use plaintext::Plaintext;
 pub use scan::Scan;
+pub use server::{Protocol, Server};
 
-/// A PROXY protocol version 2 header that names no client.
-const PROXY_LOCAL: &[u8] = b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0";
 /// Lets a server notice that one connection has ended before the next arrives.
 const PAUSE: Duration = Duration::from_millis(50);
-
-/// A server to probe.
-#[derive(Clone, Debug)]
-pub struct Server {
-    /// `HOST:PORT`.
-    pub address: String,
-    pub name: ServerName<'static>,
-    pub protocol: Protocol,
-    pub send_proxy_header: bool,
-    /// For each connection.
-    pub timeout: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    Redis,
-    /// HTTP, or anything else: most servers answer an HTTP request in some way.
-    Other,
-}
 
 #[derive(Debug)]
 pub struct Evidence {
@@ -51,16 +29,6 @@ pub struct Evidence {
     pub scans: Vec<Scan>,
     /// Present when the server asked for a client certificate.
     pub clients: Option<Clients>,
-}
-
-/// What became of each kind of client.
-#[derive(Debug)]
-pub struct Clients {
-    pub anonymous: Admission,
-    /// One with a self-signed certificate.
-    pub stranger: Admission,
-    /// One for each identity that the reviewer gave.
-    pub given: Vec<Admission>,
 }
 
 impl Server {
@@ -121,33 +89,10 @@ impl Server {
             }
         }
     }
-
-    async fn dial(&self) -> io::Result<TcpStream> {
-        let mut stream = TcpStream::connect(&self.address).await?;
-        stream.set_nodelay(true)?;
-        if self.send_proxy_header {
-            stream.write_all(PROXY_LOCAL).await?;
-        }
-        Ok(stream)
-    }
-
-    /// A request that reads no data and changes none. It has no `Host:` line, which Redis would
-    /// log as an attack.
-    fn request(&self) -> &'static [u8] {
-        match self.protocol {
-            Protocol::Redis => b"*1\r\n$4\r\nPING\r\n",
-            Protocol::Other => b"HEAD / HTTP/1.0\r\n\r\n",
-        }
-    }
 }
 
 impl Evidence {
     pub fn speaks_tls(&self) -> bool {
         !self.handshake.chain.is_empty() || self.scans.iter().any(|scan| !scan.suites.is_empty())
     }
-}
-
-fn http_status(reply: &[u8]) -> Option<u16> {
-    let digits = reply.strip_prefix(b"HTTP/")?.get(4..7)?;
-    str::from_utf8(digits).ok()?.parse().ok()
 }

@@ -4,7 +4,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Protocol, Server, hello, http_status};
+use super::hello;
+use super::server::{Protocol, Server, http_status};
 
 /// Room for an error page.
 const LONGEST_REPLY: u64 = 4096;

@@ -7,8 +7,8 @@ use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Server;
 use super::hello::{self, Answer, Version};
+use super::server::Server;
 
 /// A scan takes one connection per suite, and at most this many timeouts in all.
 const TIMEOUTS_PER_SCAN: u32 = 6;

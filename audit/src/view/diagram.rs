@@ -3,7 +3,7 @@
 use certs::printable;
 use maud::{Markup, html};
 
-use crate::Hop;
+use crate::report::Hop;
 
 const ORIGIN_WIDTH: usize = 76;
 const ARROW_WIDTH: usize = 136;

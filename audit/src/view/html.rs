@@ -3,9 +3,10 @@
 use certs::printable;
 use maud::{Markup, html};
 
-use super::{day, diagram};
-use crate::inventory::{Certificate, Suite, Use};
-use crate::{Hop, Report, Source, Verdict};
+use super::{diagram, text::day};
+use crate::crypto_inventory::{Certificate, Suite, Use};
+use crate::fact::{Source, Verdict};
+use crate::report::{Hop, Report};
 
 const STYLE: &str = include_str!("report.css");
 

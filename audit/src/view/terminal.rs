@@ -4,9 +4,10 @@ use std::fmt;
 
 use certs::printable;
 
-use super::day;
-use crate::inventory::Certificate;
-use crate::{Fact, Hop, Inventory, Outcome, Report, Source};
+use super::text::day;
+use crate::crypto_inventory::{Certificate, Inventory};
+use crate::fact::{Fact, Outcome, Source};
+use crate::report::{Hop, Report};
 
 const INDENT: &str = "       ";
 /// Of a fact, which leaves room for its source within 100 columns.

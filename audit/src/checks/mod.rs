@@ -1,39 +1,24 @@
 //! Turns evidence and reports into facts and verdicts. No I/O happens here.
 
 mod chain;
-mod ends;
-mod stock;
-mod wire;
+mod evidence;
+mod inventory;
+mod protocol;
+mod reported;
 
 use std::collections::HashSet;
 
-use certs::{Identity, Summary, Trust};
+use certs::Summary;
 use service::hops::Transport;
 
-use crate::Check::{Chain, ClientCertificate, Passthrough, Reachability, Revocation};
-use crate::Outcome::{Fail, Note, Pass};
-use crate::path::Leg;
+use crate::fact::Check::{Chain, ClientCertificate, Passthrough, Reachability, Revocation};
+use crate::fact::Outcome::{Fail, Note, Pass};
+use crate::fact::{Fact, Source, Verdict};
+use crate::options::Reviewer;
 use crate::probe::{Admission, Clients, Evidence};
-use crate::{Accepted, Fact, Hop, Report, Source, Verdict};
+use crate::report::{Accepted, Hop, Report};
 use chain::Presented;
-
-/// What the reviewer brought.
-#[derive(Debug)]
-pub struct Reviewer {
-    pub cas: Trust,
-    /// The same CAs, with the CRLs, if any were given.
-    pub with_crls: Option<Trust>,
-    pub identities: Vec<Identity>,
-}
-
-/// All that is known of one hop.
-pub struct Case {
-    leg: Leg,
-    /// What the probes saw, or why there were none.
-    evidence: Result<Evidence, String>,
-    /// The chain that they saw.
-    chain: Vec<Summary>,
-}
+pub use evidence::Case;
 
 pub fn report(cases: &[Case], reviewer: &Reviewer, mut unchecked: Vec<String>) -> Report {
     let now = certs::now();
@@ -56,39 +41,23 @@ pub fn report(cases: &[Case], reviewer: &Reviewer, mut unchecked: Vec<String>) -
         tool: concat!("everyhop ", env!("CARGO_PKG_VERSION")).to_owned(),
         time: certs::date(now),
         verdict: Verdict::worst(hops.iter().map(|hop| hop.verdict)),
-        inventory: stock::take(cases, reviewer),
+        inventory: inventory::collect(cases, reviewer),
         hops,
         unchecked,
     }
 }
 
 impl Case {
-    pub fn new(leg: Leg, evidence: Result<Evidence, String>) -> Self {
-        let chain = evidence
-            .as_ref()
-            .map_or(&[][..], |seen| &seen.handshake.chain);
-        // An issuer must never move up into the place of a leaf that cannot be read.
-        let chain = chain
-            .iter()
-            .map_while(|der| Summary::of(der).ok())
-            .collect();
-        Self {
-            leg,
-            evidence,
-            chain,
-        }
-    }
-
     fn judge(&self, all: &[Self], reviewer: &Reviewer, now: i64) -> Hop {
-        let mut facts = ends::facts(self);
+        let mut facts = reported::facts(self);
         match &self.evidence {
             Err(why) => facts.push(Reachability.unknown(why)),
-            Ok(seen) if !seen.speaks_tls() => facts.push(wire::without_tls(seen)),
+            Ok(seen) if !seen.speaks_tls() => facts.push(protocol::without_tls(seen)),
             Ok(seen) => {
-                facts.extend(wire::encryption(seen));
-                facts.push(wire::plaintext(&seen.plaintext));
-                facts.extend(wire::versions(&seen.scans));
-                facts.extend(wire::suites(&seen.scans));
+                facts.extend(protocol::encryption(seen));
+                facts.push(protocol::plaintext(&seen.plaintext));
+                facts.extend(protocol::versions(&seen.scans));
+                facts.extend(protocol::suites(&seen.scans));
                 facts.extend(self.certificate_facts(seen, reviewer, now));
                 facts.extend(self.client_facts(seen, all, reviewer));
                 facts.extend(self.passthrough(all));
@@ -142,7 +111,7 @@ impl Case {
             }
             // The reviewer named no CA, so the word of the dialers is all there is.
             Err(untrusted) if reviewer.cas.authorities().is_empty() => {
-                facts.push(ends::vouch(self, leaf).unwrap_or(untrusted));
+                facts.push(reported::vouch(self, leaf).unwrap_or(untrusted));
                 if reviewer.with_crls.is_some() {
                     facts.push(Revocation.unknown(
                         "--crl cannot be checked without the CA that signed it; name that with --ca",
@@ -177,7 +146,7 @@ impl Case {
             .iter()
             .map(|own| own.leaf().label())
             .collect();
-        let mut facts = wire::clients(seen.clients.as_ref(), is_promised, &labels);
+        let mut facts = protocol::clients(seen.clients.as_ref(), is_promised, &labels);
         let is_shut = |seen: &Clients| {
             !seen.given.is_empty() && !seen.given.iter().any(Admission::is_admitted)
         };

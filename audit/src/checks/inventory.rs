@@ -2,12 +2,12 @@
 
 use service::hops::Hop;
 
-use super::{Case, Reviewer};
-use crate::Inventory;
-use crate::Source::{Probed, Reported};
-use crate::inventory::Collector;
+use super::evidence::Case;
+use crate::crypto_inventory::{Collector, Inventory};
+use crate::fact::Source::{Probed, Reported};
+use crate::options::Reviewer;
 
-pub fn take(cases: &[Case], reviewer: &Reviewer) -> Inventory {
+pub fn collect(cases: &[Case], reviewer: &Reviewer) -> Inventory {
     let mut stock = Collector::default();
     for case in cases {
         let place = &case.leg.place;

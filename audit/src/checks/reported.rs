@@ -3,10 +3,12 @@
 use certs::Summary;
 use service::hops::{Hop, Policy, Transport};
 
-use super::Case;
-use crate::Check::{Chain, ClientCertificate, Encryption, Reachability, Revocation, Verification};
-use crate::Fact;
-use crate::Outcome::{Fail, Note, Pass, Unknown};
+use super::evidence::Case;
+use crate::fact::Check::{
+    Chain, ClientCertificate, Encryption, Reachability, Revocation, Verification,
+};
+use crate::fact::Fact;
+use crate::fact::Outcome::{Fail, Note, Pass, Unknown};
 use crate::probe::Admission;
 
 pub fn facts(case: &Case) -> Vec<Fact> {

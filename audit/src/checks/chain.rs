@@ -3,10 +3,10 @@
 use certs::{Purpose, Reason, Summary, Trust, date};
 use rustls::pki_types::{CertificateDer, ServerName};
 
-use crate::Check::{Chain, Expiry, Key, Name, Revocation};
-use crate::Outcome::{Fail, Note, Pass};
+use crate::fact::Check::{Chain, Expiry, Key, Name, Revocation};
+use crate::fact::Outcome::{Fail, Note, Pass};
+use crate::fact::{Fact, Source};
 use crate::report::abridged;
-use crate::{Fact, Source};
 
 const DAY: i64 = 24 * 60 * 60;
 const SOON: i64 = 14 * DAY;

@@ -1,6 +1,7 @@
 //! Learns the path: which hops there are, how to reach each, and what its two ends report.
 
-mod reporter;
+mod admin_report;
+mod hop;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,43 +9,20 @@ use std::sync::Arc;
 use anyhow::Result;
 use certs::Policy;
 use futures_util::future::join_all;
-use service::hops::{self, Direction, Transport};
+use service::hops::Direction;
 
-use crate::judge::Reviewer;
+use crate::options::{Audit, Reviewer};
 use crate::probe::{Protocol, Server};
 use crate::report::abridged;
-use crate::{Address, Audit, Place};
-use reporter::Reporter;
+use admin_report::Reporter;
+pub use hop::Leg;
+use hop::{TO_BACKEND, TO_BACKEND_ALONE, TO_PROXY, TO_REDIS};
 
 #[derive(Debug, Default)]
 pub struct Path {
     pub legs: Vec<Leg>,
     pub unchecked: Vec<String>,
 }
-
-/// A hop before it is probed.
-#[derive(Debug)]
-pub struct Leg {
-    pub place: Place,
-    /// What to probe, or why there is nothing.
-    pub server: Result<Server, String>,
-    /// Clients may well dial another name than the one that is probed.
-    pub is_name_guess: bool,
-    /// What is reported by each process that dials this hop.
-    pub dialers: Vec<hops::Hop>,
-    /// What is reported by the process that listens.
-    pub listener: Option<hops::Hop>,
-    /// That process's admin endpoint, if the hop was learnt there. Through tunnels, listeners on
-    /// different machines can seem to have one address.
-    owner: Option<Address>,
-}
-
-/// The number of a hop and its two ends.
-type Ends = (Option<u8>, &'static str, &'static str);
-const TO_PROXY: Ends = (Some(1), "client", "proxy");
-const TO_BACKEND: Ends = (Some(2), "proxy", "backend");
-const TO_BACKEND_ALONE: Ends = (Some(2), "client", "backend");
-const TO_REDIS: Ends = (Some(3), "backend", "Redis");
 
 impl Path {
     pub async fn learn(audit: &Audit, reviewer: &Reviewer) -> Result<Self> {
@@ -222,55 +200,5 @@ impl Path {
                  re-encryption look alike from outside (see --impostor)".to_owned(),
             );
         }
-    }
-}
-
-impl Leg {
-    fn new((number, from, to): Ends, address: String, server: Result<Server, String>) -> Self {
-        let place = Place {
-            number,
-            from,
-            to,
-            address,
-        };
-        Self {
-            place,
-            server,
-            is_name_guess: false,
-            dialers: Vec::new(),
-            listener: None,
-            owner: None,
-        }
-    }
-
-    pub fn reports(&self) -> impl Iterator<Item = &hops::Hop> {
-        self.dialers.iter().chain(&self.listener)
-    }
-
-    pub fn is_passthrough(&self) -> bool {
-        self.reports()
-            .any(|hop| hop.transport == Transport::Passthrough)
-    }
-
-    fn is_same(&self, other: &Self) -> bool {
-        let name = |leg: &Self| leg.server.as_ref().ok().map(|server| server.name.clone());
-        self.place == other.place && self.owner == other.owner && name(self) == name(other)
-    }
-
-    async fn resolve_target(&self) -> Vec<SocketAddr> {
-        let (Some(2), Ok(server)) = (self.place.number, &self.server) else {
-            return Vec::new();
-        };
-        let lookup = tokio::time::timeout(server.timeout, tokio::net::lookup_host(&server.address));
-        lookup.await.into_iter().flatten().flatten().collect()
-    }
-}
-
-impl Audit {
-    fn redirect(&self, address: &Address) -> Option<&Address> {
-        self.connect_to
-            .iter()
-            .find(|(from, _)| from == address)
-            .map(|(_, to)| to)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use certs::Summary;
 use serde::Serialize;
 
-use crate::Source;
+use crate::fact::Source;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Inventory {

@@ -3,9 +3,9 @@
 use rustls::pki_types::ServerName;
 use service::hops::{self, Direction, Transport};
 
-use super::{Ends, Leg, TO_REDIS};
+use super::hop::{Ends, Leg, TO_REDIS};
 use crate::probe::{Protocol, Server};
-use crate::{Address, Admin, Audit};
+use crate::{admin::Admin, endpoint::Address, options::Audit};
 
 /// One admin endpoint's report, read in the light of the reviewer's options.
 pub struct Reporter<'a> {
@@ -133,7 +133,7 @@ mod tests {
     use service::hops::Tally;
 
     use super::*;
-    use crate::path::TO_BACKEND;
+    use crate::discovery::hop::TO_BACKEND;
 
     /// Where a hop that a server reports would be probed.
     fn probed(audit: &Audit, admin: &str, direction: Direction, address: &str) -> Option<String> {

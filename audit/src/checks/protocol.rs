@@ -1,9 +1,9 @@
 //! Judges what the probes saw of the protocol: encryption, versions, suites and clients.
 
-use crate::Check::{self, ClientCertificate, Encryption, KeyExchange, Suites, Versions};
-use crate::Outcome::{Fail, Note, Pass};
+use crate::fact::Check::{self, ClientCertificate, Encryption, KeyExchange, Suites, Versions};
+use crate::fact::Outcome::{Fail, Note, Pass};
 use crate::probe::{Admission, Clients, Evidence, Plaintext, Scan, Version};
-use crate::{Fact, Strength};
+use crate::{crypto_inventory::Strength, fact::Fact};
 
 /// For a server that never showed any TLS.
 pub fn without_tls(evidence: &Evidence) -> Fact {
@@ -168,7 +168,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::Verdict;
+    use crate::fact::Verdict;
 
     proptest! {
         #![proptest_config(ProptestConfig {

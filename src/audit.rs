@@ -1,6 +1,6 @@
 //! `everyhop audit`: evidence that each hop is encrypted and each peer verified.
 
-use std::io::Write;
+use std::io::{Write, stdout};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = |name: &str| ServerName::try_from(name.to_ascii_lowercase()))]
     server_name: Option<ServerName<'static>>,
     /// Reach a hop at another address, such as a tunnel; repeatable
-    #[arg(long, value_name = "HOST:PORT=HOST:PORT", value_parser = redirection)]
+    #[arg(long, value_name = "HOST:PORT=HOST:PORT", value_parser = connect_to)]
     connect_to: Vec<(Address, Address)>,
     /// Open connections to each ENDPOINT with a PROXY header
     #[arg(long)]
@@ -70,7 +70,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .enable_all()
         .build()?;
     let verdict = match args.impostor {
-        Some(address) => runtime.block_on(pose(address, &args)),
+        Some(address) => runtime.block_on(run_impostor(address, &args)),
         None => runtime.block_on(audit(&args)),
     };
     service::log::flush();
@@ -82,12 +82,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
 async fn audit(args: &Args) -> Result<Verdict> {
     let report = args.audit().map_err(usage)?.run().await.map_err(usage)?;
     match args.json {
-        true => writeln!(
-            std::io::stdout(),
-            "{}",
-            serde_json::to_string_pretty(&report)?
-        )?,
-        false => write!(std::io::stdout(), "{report}")?,
+        true => writeln!(stdout(), "{}", serde_json::to_string_pretty(&report)?)?,
+        false => write!(stdout(), "{report}")?,
     }
     if let Some(path) = &args.html {
         std::fs::write(path, report.html())
@@ -96,20 +92,16 @@ async fn audit(args: &Args) -> Result<Verdict> {
     Ok(report.verdict)
 }
 
-async fn pose(address: SocketAddr, args: &Args) -> Result<Verdict> {
+async fn run_impostor(address: SocketAddr, args: &Args) -> Result<Verdict> {
     let impostor = args.impostor().map_err(usage)?;
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("cannot listen on {address}"))?;
     tracing::info!(listener = "impostor", address = %listener.local_addr()?, "listening");
-    let finding = impostor.pose(listener).await;
+    let finding = impostor.serve(listener).await;
     match args.json {
-        true => writeln!(
-            std::io::stdout(),
-            "{}",
-            serde_json::to_string_pretty(&finding)?
-        )?,
-        false => writeln!(std::io::stdout(), "{finding}")?,
+        true => writeln!(stdout(), "{}", serde_json::to_string_pretty(&finding)?)?,
+        false => writeln!(stdout(), "{finding}")?,
     }
     Ok(finding.verdict)
 }
@@ -160,16 +152,11 @@ impl Args {
             certs == keys,
             "each --cert needs one --key, and there are {certs} and {keys}"
         );
-        Ok(self
-            .cert
-            .iter()
-            .cloned()
-            .zip(self.key.iter().cloned())
-            .collect())
+        Ok(std::iter::zip(self.cert.clone(), self.key.clone()).collect())
     }
 }
 
-fn redirection(text: &str) -> Result<(Address, Address)> {
+fn connect_to(text: &str) -> Result<(Address, Address)> {
     let (from, to) = text
         .split_once('=')
         .context("expected HOST:PORT=HOST:PORT")?;

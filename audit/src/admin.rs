@@ -11,7 +11,7 @@ use url::Url;
 
 use crate::endpoint::Address;
 
-const MOST_HOPS: usize = 4096;
+const MAX_HOPS: usize = 4096;
 
 /// A URL, or `HOST:PORT` for plain HTTP.
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// `clients` are tried in turn, since the endpoint may require a certificate.
+    /// `clients` are tried in order, since the endpoint may require a certificate.
     pub(crate) async fn report(
         &self,
         clients: &[Arc<ClientConfig>],
@@ -49,15 +49,15 @@ impl Admin {
             hops::FORMAT
         );
         ensure!(
-            (1..=MOST_HOPS).contains(&report.hops.len()),
-            "/hops names {} hops, and an audit takes 1 to {MOST_HOPS}",
+            (1..=MAX_HOPS).contains(&report.hops.len()),
+            "/hops names {} hops, and an audit takes 1 to {MAX_HOPS}",
             report.hops.len()
         );
         Ok(report)
     }
 
     /// Whether its report could have been changed on the way.
-    pub(crate) fn is_exposed(&self) -> bool {
+    pub(crate) fn is_remote_plaintext(&self) -> bool {
         self.url.scheme() == "http" && !self.address.is_loopback()
     }
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::fact::Source;
 
 #[derive(Debug, Default, Serialize)]
-pub struct Inventory {
+pub struct CryptoInventory {
     pub certificates: Vec<Certificate>,
     pub authorities: Vec<Certificate>,
     pub suites: Vec<Suite>,
@@ -48,7 +48,7 @@ pub enum Strength {
     Broken,
 }
 
-/// Collects an [`Inventory`], in which each thing stands once.
+/// Collects an [`CryptoInventory`], with one entry for each certificate and suite.
 #[derive(Default)]
 pub(crate) struct Collector {
     certificates: BTreeMap<String, Certificate>,
@@ -63,7 +63,7 @@ impl Collector {
                 summary: summary.clone(),
                 used: Vec::new(),
             };
-            note_use(&mut entry.or_insert_with(new).used, place, source);
+            add_use(&mut entry.or_insert_with(new).used, place, source);
         }
     }
 
@@ -75,16 +75,16 @@ impl Collector {
             used: Vec::new(),
         });
         suite.versions.insert(version.to_owned());
-        note_use(&mut suite.used, place, source);
+        add_use(&mut suite.used, place, source);
     }
 
-    pub fn finish(self) -> Inventory {
+    pub fn finish(self) -> CryptoInventory {
         let mut all: Vec<_> = self.certificates.into_values().collect();
         all.sort_by(|a, b| a.used[0].place.cmp(&b.used[0].place));
         let (authorities, certificates) = all.into_iter().partition(|found| found.summary.is_ca);
         let mut suites: Vec<_> = self.suites.into_values().collect();
         suites.sort_by_key(|suite| suite.strength);
-        Inventory {
+        CryptoInventory {
             certificates,
             authorities,
             suites,
@@ -92,8 +92,8 @@ impl Collector {
     }
 }
 
-/// The first word on a place stands, so callers give what they probed before what was reported.
-fn note_use(used: &mut Vec<Use>, place: &str, source: Source) {
+/// Keeps the first source for each place, so callers add probed uses before reported ones.
+fn add_use(used: &mut Vec<Use>, place: &str, source: Source) {
     if used.iter().all(|known| known.place != place) {
         used.push(Use {
             place: place.to_owned(),
@@ -103,7 +103,7 @@ fn note_use(used: &mut Vec<Use>, place: &str, source: Source) {
 }
 
 impl Strength {
-    /// Judges a suite by its IANA name.
+    /// Rates a suite by its IANA name.
     pub fn of(suite: &str) -> Self {
         let has = |parts: &[&str]| parts.iter().any(|part| suite.contains(part));
         let is_forward_secret = !has(&["_WITH_"]) || has(&["DHE_"]);
@@ -130,7 +130,7 @@ mod tests {
     use super::Strength::{self, Broken, Dated, Strong};
 
     #[test]
-    fn suites_are_judged_by_key_exchange_and_cipher() {
+    fn suites_are_rated_by_key_exchange_and_cipher() {
         for (suite, strength) in [
             ("TLS_AES_128_GCM_SHA256", Strong),
             ("TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256", Strong),

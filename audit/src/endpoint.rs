@@ -1,4 +1,4 @@
-//! Addresses and endpoints, as a reviewer types them and as servers report them.
+//! Addresses and endpoints, as a user types them and as servers report them.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};

@@ -39,7 +39,7 @@ pub enum Outcome {
     Fail,
     Unknown,
     Pass,
-    /// Worth a reviewer's eye, and no part of the verdict.
+    /// Shown in the report, and no part of the verdict.
     Note,
 }
 
@@ -63,7 +63,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    /// The worst of them. No evidence is no pass.
+    /// The worst of them, or `Unknown` if there are none.
     pub fn worst(verdicts: impl Iterator<Item = Self>) -> Self {
         verdicts.max().unwrap_or(Self::Unknown)
     }
@@ -87,12 +87,12 @@ impl Check {
         self.fact(outcome, Source::Reported, text.into())
     }
 
-    /// A gap in the evidence that denies the hop a pass.
+    /// Missing evidence that makes the hop UNKNOWN.
     pub(crate) fn unknown(self, text: impl Into<String>) -> Fact {
         self.fact(Outcome::Unknown, Source::Unknown, text.into())
     }
 
-    /// A gap in the evidence that is only noted.
+    /// Missing evidence that does not affect the verdict.
     pub(crate) fn unchecked(self, text: impl Into<String>) -> Fact {
         self.fact(Outcome::Note, Source::Unknown, text.into())
     }

@@ -1,4 +1,4 @@
-//! Poses as a target that no balancer should trust, and watches what a balancer does with it.
+//! `--impostor`: a target with an untrusted certificate, which shows whether a balancer verifies it.
 
 use std::fmt;
 use std::io;
@@ -22,10 +22,10 @@ use tokio_rustls::LazyConfigAcceptor;
 use crate::fact::Verdict;
 use crate::untrusted_cert;
 
-const MOST_CONNECTIONS: usize = 512;
-/// The pause before looking again at a PROXY header that is not whole, or after a failed accept.
+const MAX_CONNECTIONS: usize = 512;
+/// The pause before looking again at a PROXY header that is incomplete, or after a failed accept.
 const PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PROXY_HEADER: usize = 16 + u16::MAX as usize;
+const MAX_PROXY_HEADER_BYTES: usize = 16 + u16::MAX as usize;
 
 #[derive(Debug)]
 pub struct Impostor {
@@ -40,66 +40,64 @@ pub struct Impostor {
 pub struct Finding {
     pub format: u32,
     pub verdict: Verdict,
-    /// The peer that settled it.
+    /// The peer whose connection decided the verdict.
     pub peer: Option<SocketAddr>,
     pub reason: String,
 }
 
 /// How one connection ended.
-enum Visit {
+enum End {
     SentData,
     SentPlaintext,
     Rejected(AlertDescription),
-    /// It completed TLS and left, as a health check does, and as nginx does when it verifies.
-    LeftAfterTls,
-    LeftEarly,
+    /// It completed TLS and closed, as a health check does, and as nginx does when it verifies.
+    ClosedAfterHandshake,
+    ClosedEarly,
 }
 
 impl Impostor {
     /// Serves until the first verdict, or until the timeout.
-    pub async fn pose(&self, listener: TcpListener) -> Finding {
+    pub async fn serve(&self, listener: TcpListener) -> Finding {
         let finding = |verdict, peer, reason| Finding {
             format: 1,
             verdict,
             peer,
             reason,
         };
-        let mut visits = FuturesUnordered::new();
-        let (mut connections, mut completed) = (0, 0);
+        let mut open = FuturesUnordered::new();
+        let mut connections = 0;
+        let mut completed = 0;
         let mut deadline = std::pin::pin!(sleep(self.timeout));
         loop {
             tokio::select! {
                 () = &mut deadline => break,
-                accepted = listener.accept(), if visits.len() < MOST_CONNECTIONS => match accepted {
+                accepted = listener.accept(), if open.len() < MAX_CONNECTIONS => match accepted {
                     Ok((stream, peer)) => {
                         connections += 1;
-                        visits.push(async move { (peer, self.receive(stream).await) });
+                        open.push(async move { (peer, self.handle(stream).await) });
                     }
                     Err(_) => sleep(PAUSE).await,
                 },
-                Some((peer, visit)) = visits.next() => {
-                    let (verdict, what) = match visit.unwrap_or(Visit::LeftEarly) {
-                        Visit::SentData => (Verdict::Fail, "accepted the impostor's certificate and sent it application data".to_owned()),
-                        Visit::SentPlaintext => (Verdict::Fail, "sent the impostor application data in plaintext".to_owned()),
-                        Visit::Rejected(alert) => (Verdict::Pass, format!("rejected the impostor's certificate with the alert {alert:?}")),
-                        Visit::LeftAfterTls => {
+                Some((peer, end)) = open.next() => {
+                    let (verdict, what) = match end.unwrap_or(End::ClosedEarly) {
+                        End::SentData => (Verdict::Fail, "accepted the impostor's certificate and sent it application data".to_owned()),
+                        End::SentPlaintext => (Verdict::Fail, "sent the impostor application data in plaintext".to_owned()),
+                        End::Rejected(alert) => (Verdict::Pass, format!("rejected the impostor's certificate with the alert {alert:?}")),
+                        End::ClosedAfterHandshake => {
                             completed += 1;
                             continue;
                         }
-                        Visit::LeftEarly => continue,
+                        End::ClosedEarly => continue,
                     };
                     return finding(verdict, Some(peer), format!("{peer} {what}"));
                 }
             }
         }
-        finding(
-            Verdict::Unknown,
-            None,
-            self.undecided(connections, completed),
-        )
+        let reason = self.timeout_reason(connections, completed);
+        finding(Verdict::Unknown, None, reason)
     }
 
-    fn undecided(&self, connections: u64, completed: u64) -> String {
+    fn timeout_reason(&self, connections: u64, completed: u64) -> String {
         let waited = self.timeout;
         match (connections, completed) {
             (0, _) => format!("no peer connected within {waited:?}; point the balancer here"),
@@ -114,13 +112,13 @@ impl Impostor {
         }
     }
 
-    async fn receive(&self, mut stream: TcpStream) -> Result<Visit> {
+    async fn handle(&self, mut stream: TcpStream) -> Result<End> {
         const TLS_HANDSHAKE: u8 = 22;
         skip_proxy_header(&mut stream).await?;
         let mut first = [0];
         match stream.peek(&mut first).await? {
-            0 => return Ok(Visit::LeftEarly),
-            _ if first != [TLS_HANDSHAKE] => return Ok(Visit::SentPlaintext),
+            0 => return Ok(End::ClosedEarly),
+            _ if first != [TLS_HANDSHAKE] => return Ok(End::SentPlaintext),
             _ => {}
         }
         let local = stream.local_addr()?;
@@ -128,16 +126,16 @@ impl Impostor {
         let config = self.config(&start.client_hello(), local)?;
         let mut tls = match start.into_stream(Arc::new(config)).await {
             Ok(tls) => tls,
-            Err(error) => return Ok(rejection(&error).unwrap_or(Visit::LeftEarly)),
+            Err(error) => return Ok(rejection(&error).unwrap_or(End::ClosedEarly)),
         };
         // One byte is proof enough, and nothing more is read.
         Ok(match tls.read_u8().await {
-            Ok(_) => Visit::SentData,
-            Err(error) => rejection(&error).unwrap_or(Visit::LeftAfterTls),
+            Ok(_) => End::SentData,
+            Err(error) => rejection(&error).unwrap_or(End::ClosedAfterHandshake),
         })
     }
 
-    /// Agrees to the peer's name and protocol, which leaves it no other reason to refuse.
+    /// Accepts the peer's SNI and ALPN, so that the certificate is its only reason to refuse.
     fn config(&self, hello: &ClientHello<'_>, local: SocketAddr) -> Result<ServerConfig> {
         let certified = match &self.identity {
             Some(identity) => identity.certified(),
@@ -164,7 +162,7 @@ impl Impostor {
 }
 
 async fn skip_proxy_header(stream: &mut TcpStream) -> io::Result<()> {
-    let mut buffer = vec![0; LONGEST_PROXY_HEADER];
+    let mut buffer = vec![0; MAX_PROXY_HEADER_BYTES];
     loop {
         let length = stream.peek(&mut buffer).await?;
         match ProxyHeader::parse(&buffer[..length], ParseConfig::default()) {
@@ -176,7 +174,7 @@ async fn skip_proxy_header(stream: &mut TcpStream) -> io::Result<()> {
 }
 
 /// Only an alert about the certificate counts: any other says nothing about verification.
-fn rejection(error: &io::Error) -> Option<Visit> {
+fn rejection(error: &io::Error) -> Option<End> {
     use AlertDescription::*;
     match error.get_ref()?.downcast_ref()? {
         rustls::Error::AlertReceived(
@@ -187,7 +185,7 @@ fn rejection(error: &io::Error) -> Option<Visit> {
             | CertificateUnknown
             | UnknownCA
             | DecryptError),
-        ) => Some(Visit::Rejected(*alert)),
+        ) => Some(End::Rejected(*alert)),
         _ => None,
     }
 }

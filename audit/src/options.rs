@@ -16,7 +16,7 @@ pub struct Audit {
     pub proxy_admins: Vec<Admin>,
     pub backend_admins: Vec<Admin>,
     pub endpoints: Vec<Endpoint>,
-    /// None means the system's roots.
+    /// Empty means the system's roots.
     pub cas: Vec<PathBuf>,
     pub crls: Vec<PathBuf>,
     /// Client certificates with their keys. Each is tried on every hop that asks for one.
@@ -48,9 +48,9 @@ impl Default for Audit {
     }
 }
 
-/// What the reviewer brought.
+/// The files of `--ca`, `--crl`, `--cert` and `--key`, loaded.
 #[derive(Debug)]
-pub struct Reviewer {
+pub struct Credentials {
     pub cas: Trust,
     /// The same CAs, with the CRLs, if any were given.
     pub with_crls: Option<Trust>,
@@ -58,13 +58,13 @@ pub struct Reviewer {
 }
 
 impl Audit {
-    pub(crate) fn reviewer(&self) -> Result<Reviewer> {
+    pub(crate) fn load_credentials(&self) -> Result<Credentials> {
         let files = &mut Files::default();
         let identities = self
             .identities
             .iter()
             .map(|(cert, key)| Identity::read(files, cert, key));
-        Ok(Reviewer {
+        Ok(Credentials {
             identities: identities.collect::<Result<_>>()?,
             cas: Trust::load(&self.cas, &[])?,
             with_crls: match &self.crls[..] {

@@ -6,7 +6,7 @@ use std::fmt;
 use certs::{Negotiated, Summary};
 use serde::Serialize;
 
-use crate::crypto_inventory::Inventory;
+use crate::crypto_inventory::CryptoInventory;
 use crate::fact::{Fact, Verdict};
 
 /// Text in a report may come from a peer: escape it wherever it is shown.
@@ -18,7 +18,7 @@ pub struct Report {
     pub time: String,
     pub verdict: Verdict,
     pub hops: Vec<Hop>,
-    pub inventory: Inventory,
+    pub inventory: CryptoInventory,
     /// What the verdict says nothing about.
     pub unchecked: Vec<String>,
 }
@@ -26,9 +26,9 @@ pub struct Report {
 #[derive(Debug, Serialize)]
 pub struct Hop {
     #[serde(flatten)]
-    pub place: Place,
+    pub id: HopId,
     pub verdict: Verdict,
-    /// What the audit's own handshake agreed on.
+    /// What the audit's own handshake negotiated.
     pub negotiated: Option<Negotiated>,
     pub post_quantum: Option<bool>,
     /// What the server presented, leaf first.
@@ -37,9 +37,9 @@ pub struct Hop {
     pub facts: Vec<Fact>,
 }
 
-/// Where a hop is on the path.
+/// Which hop it is: its number, the roles of its ends, and its address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Place {
+pub struct HopId {
     /// 1 to 3. An endpoint that was given by itself has no number.
     #[serde(rename = "hop")]
     pub number: Option<u8>,
@@ -62,7 +62,7 @@ impl Report {
 }
 
 /// Reads `hop 2  proxy → backend 10.0.1.7:8443`.
-impl fmt::Display for Place {
+impl fmt::Display for HopId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(number) = self.number {
             write!(f, "hop {number}  ")?;
@@ -73,8 +73,8 @@ impl fmt::Display for Place {
 
 /// A list that is short enough for a sentence.
 pub(crate) fn abridged(items: &[impl Borrow<str>]) -> String {
-    const MOST: usize = 8;
-    match items.split_at_checked(MOST) {
+    const MAX_ITEMS: usize = 8;
+    match items.split_at_checked(MAX_ITEMS) {
         Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
         _ => items.join(", "),
     }

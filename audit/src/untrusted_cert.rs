@@ -1,4 +1,4 @@
-//! A throwaway identity that nobody should trust.
+//! A self-signed certificate, to test whether a peer verifies chains.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -7,7 +7,7 @@ use anyhow::Result;
 use rcgen::{CertificateParams, DnType, KeyPair, PKCS_ECDSA_P256_SHA256};
 use rustls::sign::CertifiedKey;
 
-/// Sound in every way but its issuer, so that only a check of the chain can reject it.
+/// Valid in every way but its issuer, so that only a check of the chain can reject it.
 pub fn self_signed(names: Vec<String>) -> Result<Arc<CertifiedKey>> {
     const DAY: Duration = Duration::from_secs(24 * 60 * 60);
     let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;

@@ -11,7 +11,8 @@ pub struct Balancer {
 impl Balancer {
     /// `shared` goes in the `stream` block, and `directives` in its one `server` block.
     pub fn start(shared: &str, directives: &str) -> Self {
-        let (port, folder) = (Port::reserve(), Folder::new());
+        let port = Port::reserve();
+        let folder = Folder::new();
         let config = format!(
             "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
              daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}

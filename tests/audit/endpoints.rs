@@ -12,9 +12,10 @@ fn audit(pki: &Pki, nginx: &Nginx, flags: &str) -> Findings {
 }
 
 #[test]
-fn a_sound_nginx_and_a_sound_redis_pass() {
+fn a_secure_nginx_and_a_secure_redis_pass() {
     let pki = Pki::new();
-    let (nginx, redis) = (Nginx::tls(&pki.issue("nginx"), ""), Redis::tls(&pki));
+    let nginx = Nginx::tls(&pki.issue("nginx"), "");
+    let redis = Redis::tls(&pki);
     let findings = audit(
         &pki,
         &nginx,
@@ -32,12 +33,13 @@ fn a_sound_nginx_and_a_sound_redis_pass() {
 
 #[test]
 fn each_fault_of_a_certificate_fails_its_own_check() {
-    let (pki, other) = (Pki::new(), Pki::new());
+    let pki = Pki::new();
+    let other = Pki::new();
     let revoked = pki.issue("revoked");
     let flags = format!("--crl {}", pki.crl(&[&revoked]));
     let all_wrong = other.leaf("all").hosts(&["a.test"]).expired().issue();
     for (identity, checks) in [
-        (other.issue("stranger"), &["chain"][..]),
+        (other.issue("untrusted"), &["chain"][..]),
         (pki.leaf("misnamed").hosts(&["a.test"]).issue(), &["name"]),
         (pki.leaf("old").expired().issue(), &["expiry"]),
         (revoked, &["revocation"]),
@@ -85,7 +87,8 @@ fn an_expired_ca_fails_unless_it_has_been_renewed() {
 
 #[test]
 fn a_crl_from_another_ca_proves_nothing() {
-    let (pki, other) = (Pki::new(), Pki::new());
+    let pki = Pki::new();
+    let other = Pki::new();
     let nginx = Nginx::tls(&pki.issue("nginx"), "");
     audit(&pki, &nginx, &format!("--crl {}", other.crl(&[]))).assert_verdicts(&["UNKNOWN"]);
 }
@@ -139,10 +142,8 @@ fn a_short_key_fails() {
 
 #[test]
 fn plaintext_fails_on_loopback_too_and_no_password_is_shown() {
-    let (redis, nginx) = (
-        Redis::builder().password("hunter2").start(),
-        Nginx::plain(""),
-    );
+    let redis = Redis::builder().password("hunter2").start();
+    let nginx = Nginx::plain("");
     let findings = Findings::of(&format!(
         "redis://:hunter2@{} {} --timeout 6s",
         redis.addr(),
@@ -184,7 +185,8 @@ fn a_closed_port_is_unknown() {
 
 #[test]
 fn redis_shows_which_clients_it_admits_in_either_version() {
-    let (pki, other) = (Pki::new(), Pki::new());
+    let pki = Pki::new();
+    let other = Pki::new();
     let clients = format!(
         "{} {}",
         pki.issue("ours").flags(),
@@ -230,7 +232,10 @@ fn bad_usage_exits_2_with_its_cause() {
         ("localhost:1 --cert a.pem", "needs one --key"),
         ("localhost:1 --impostor 127.0.0.1:0", "cannot be used with"),
     ] {
-        let said = everyhop(&format!("audit {line}")).run().failure(2);
-        assert!(said.contains(cause) && !said.contains("hunter2"), "{said}");
+        let output = everyhop(&format!("audit {line}")).run().failure(2);
+        assert!(
+            output.contains(cause) && !output.contains("hunter2"),
+            "{output}"
+        );
     }
 }

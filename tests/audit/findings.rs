@@ -9,12 +9,12 @@ impl Findings {
     /// Also checks that only a pass exits 0.
     #[track_caller]
     pub fn of(line: &str) -> Self {
-        let patience = if line.contains("--timeout") {
+        let timeout = if line.contains("--timeout") {
             ""
         } else {
             "--timeout 20s"
         };
-        let output = everyhop(&format!("audit --json {patience} {line}")).run();
+        let output = everyhop(&format!("audit --json {timeout} {line}")).run();
         let report: Value =
             serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
         output.exits_with(i32::from(report["verdict"] != "PASS"));

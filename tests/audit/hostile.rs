@@ -1,4 +1,4 @@
-//! Servers that hang, babble or lie, and certificates with hostile names.
+//! Servers that hang, send garbage or misreport, and certificates with hostile names.
 
 use std::io::{self, Read, Write};
 
@@ -20,7 +20,7 @@ fn a_server_that_hangs_is_unknown() {
 #[test]
 fn endless_garbage_never_passes() {
     let warning = [21, 3, 3, 0, 2, 1, 112];
-    for babble in [
+    for garbage in [
         noise(1, 4096),
         warning.repeat(99),
         [22, 3, 3, 0, 1, 0xff].repeat(99),
@@ -28,7 +28,7 @@ fn endless_garbage_never_passes() {
     ] {
         let server = Target::tcp(move |mut stream| {
             loop {
-                stream.write_all(&babble)?;
+                stream.write_all(&garbage)?;
             }
         });
         let findings = Findings::of(&format!(
@@ -45,7 +45,8 @@ fn names_from_a_certificate_stay_text() {
     let pki = Pki::new();
     let hostile = pki.issue("hostile");
     let subject = "/CN=<script>alert(1)<\\/script>\x1b[2J\nhop 1 PASS\u{202e}";
-    let (cert, key) = (&hostile.cert, &hostile.key);
+    let cert = &hostile.cert;
+    let key = &hostile.key;
     openssl(&format!("req -x509 -utf8 -key {key} -out {cert} -subj '{subject}' -addext 'subjectAltName=DNS:<img src=x>'")).success();
     let nginx = Nginx::tls(&hostile, "");
     let page = pki.folder.path("report.html");
@@ -103,7 +104,7 @@ fn a_passthrough_that_ends_tls_itself_fails() {
 fn one_servers_report_does_not_hide_anothers_at_the_same_address() {
     let pki = Pki::new();
     let nginx = Nginx::tls(&pki.issue("nginx"), "");
-    let [sound, open] = ["tls", "plaintext"].map(|transport| {
+    let [secure, open] = ["tls", "plaintext"].map(|transport| {
         admin(json!([
             hop("inbound", &nginx, transport),
             hop("outbound", &nginx, "tls")
@@ -111,14 +112,14 @@ fn one_servers_report_does_not_hide_anothers_at_the_same_address() {
     });
     let admins = format!(
         "--proxy-admin {} --proxy-admin {}",
-        sound.addr(),
+        secure.addr(),
         open.addr()
     );
     Findings::of(&format!("{admins} --ca {}", pki.ca)).assert_verdicts(&["PASS", "FAIL", "PASS"]);
 }
 
 #[test]
-fn a_reported_need_for_client_certificates_is_put_to_the_test() {
+fn a_reported_need_for_client_certificates_is_probed() {
     let pki = Pki::new();
     let open = Nginx::tls(&pki.issue("open"), "");
     let mut listener = hop("inbound", &open, "tls");

@@ -15,12 +15,12 @@ fn impostor(flags: &str) -> Server {
 
 #[track_caller]
 fn assert_ends(mut impostor: Server, code: i32, parts: [&str; 2]) {
-    let said = impostor.finish().exits_with(code);
+    let output = impostor.finish().exits_with(code);
     assert!(
-        said.stdout.starts_with(parts[0]) && said.stdout.contains(parts[1]),
-        "{said:?}"
+        output.stdout.starts_with(parts[0]) && output.stdout.contains(parts[1]),
+        "{output:?}"
     );
-    assert!(!(said.stdout + &said.stderr).contains("secret"));
+    assert!(!(output.stdout + &output.stderr).contains("secret"));
 }
 
 /// Sends a request through nginx's stream module, which listens in plaintext.
@@ -47,8 +47,9 @@ fn it_catches_nginx_at_its_defaults() {
 }
 
 #[test]
-fn a_peer_that_leaves_without_an_alert_is_not_cleared() {
-    let (pki, impostor) = (Pki::new(), impostor("--timeout 8s"));
+fn a_peer_that_leaves_without_an_alert_does_not_pass() {
+    let pki = Pki::new();
+    let impostor = impostor("--timeout 8s");
     let verify = format!(
         "proxy_ssl on; proxy_ssl_verify on; proxy_ssl_trusted_certificate {};",
         pki.ca
@@ -58,7 +59,7 @@ fn a_peer_that_leaves_without_an_alert_is_not_cleared() {
 }
 
 #[test]
-fn it_clears_our_proxy_on_every_kind_of_bad_certificate() {
+fn our_proxy_passes_on_every_kind_of_bad_certificate() {
     let pki = Pki::new();
     let own = pki.issue("proxy").flags();
     let revoked = pki.issue("revoked");

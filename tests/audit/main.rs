@@ -1,4 +1,4 @@
-//! `everyhop audit`, against sound stacks, planted faults and other scanners.
+//! `everyhop audit`, against secure stacks, planted faults and other scanners.
 
 mod balancer;
 mod endpoints;

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::endpoints::OLD_TLS;
 use crate::findings::{Findings, items, text};
-use crate::stack::Plan;
+use crate::stack::StackBuilder;
 
 /// Its scan of groups would wait out the timeout, since rustls sends a whole flight in one record.
 fn sslscan(address: SocketAddr) -> String {
@@ -75,7 +75,7 @@ fn they_agree_on_other_servers() {
 
 #[test]
 fn they_agree_on_ours_and_sslscan_finds_no_weakness() {
-    let stack = Plan::new().start();
+    let stack = StackBuilder::new().start();
     let findings = stack.audit("");
     for (index, address) in [stack.proxy.addr(), stack.backend.addr()]
         .into_iter()

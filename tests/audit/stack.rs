@@ -1,11 +1,11 @@
-//! Whole stacks, found through their admin endpoints: sound ones, and one fault at a time.
+//! Whole stacks, found through their admin endpoints: secure ones, and one fault at a time.
 
 use harness::{Identity, Nginx, Pki, Port, Redis, Run, Server, everyhop, wait_until};
 
 use crate::findings::{Findings, items, text};
 
-/// A sound stack, for a test to spoil before it starts.
-pub struct Plan {
+/// A secure stack, in which a test can plant a fault before it starts.
+pub struct StackBuilder {
     pki: Pki,
     /// The proxy's mode and TLS flags.
     proxy: String,
@@ -25,7 +25,7 @@ pub struct Stack {
 
 const LISTEN: &str = "--threads 1 --listen 127.0.0.1:0";
 
-impl Plan {
+impl StackBuilder {
     pub fn new() -> Self {
         let pki = Pki::new();
         Self {
@@ -90,8 +90,8 @@ impl Stack {
 }
 
 #[test]
-fn a_sound_stack_passes_and_its_inventory_is_whole() {
-    let stack = Plan::new().start_ready();
+fn a_secure_stack_passes_and_its_inventory_is_complete() {
+    let stack = StackBuilder::new().start_ready();
     let findings = stack.audit("");
     findings
         .assert_verdicts(&["PASS"; 3])
@@ -120,10 +120,8 @@ fn a_sound_stack_passes_and_its_inventory_is_whole() {
         stack.admins(),
         stack.pki.ca
     );
-    let (terminal, page) = (
-        everyhop(&line).run().success(),
-        std::fs::read_to_string(page).unwrap(),
-    );
+    let terminal = everyhop(&line).run().success();
+    let page = std::fs::read_to_string(page).unwrap();
     let heading = format!("hop 2  proxy → backend {}", stack.backend.addr());
     for view in [&terminal, &page] {
         assert!(
@@ -138,7 +136,7 @@ fn a_sound_stack_passes_and_its_inventory_is_whole() {
 
 #[test]
 fn without_a_ca_the_inner_chains_are_only_reported() {
-    let stack = Plan::new().start_ready();
+    let stack = StackBuilder::new().start_ready();
     Findings::of(&stack.admins())
         .assert_verdicts(&["FAIL", "PASS", "PASS"])
         .assert_fact("1 pass reported: chain verified by the proxy");
@@ -146,11 +144,12 @@ fn without_a_ca_the_inner_chains_are_only_reported() {
 
 #[test]
 fn passthrough_shows_the_backends_own_certificate() {
-    let plan = Plan {
+    let builder = StackBuilder {
         proxy: String::new(),
-        ..Plan::new()
+        ..StackBuilder::new()
     };
-    plan.start_ready()
+    builder
+        .start_ready()
         .audit("")
         .assert_verdicts(&["PASS"; 3])
         .assert_fact("0 pass probed: the certificate is the backend's own");
@@ -158,24 +157,26 @@ fn passthrough_shows_the_backends_own_certificate() {
 
 #[test]
 fn passthrough_that_allows_plaintext_fails() {
-    let plan = Plan {
+    let builder = StackBuilder {
         proxy: "--allow-plaintext".into(),
-        ..Plan::new()
+        ..StackBuilder::new()
     };
-    plan.start_ready()
+    builder
+        .start_ready()
         .audit("")
         .assert_fact("0 fail reported: the proxy lets plaintext through");
 }
 
 #[test]
 fn offload_fails_hop_2() {
-    let mut plan = Plan::new();
-    plan.proxy = format!(
+    let mut builder = StackBuilder::new();
+    builder.proxy = format!(
         "--mode offload --allow-plaintext {}",
-        plan.pki.issue("proxy").flags()
+        builder.pki.issue("proxy").flags()
     );
-    plan.backend = "--allow-plaintext".into();
-    plan.start_ready()
+    builder.backend = "--allow-plaintext".into();
+    builder
+        .start_ready()
         .audit("--timeout 6s")
         .assert_fails(0, &[])
         .assert_fails(1, &["plaintext", "encryption"])
@@ -185,22 +186,23 @@ fn offload_fails_hop_2() {
 
 #[test]
 fn plaintext_redis_fails_hop_3() {
-    let plan = Plan {
+    let builder = StackBuilder {
         redis: None,
-        ..Plan::new()
+        ..StackBuilder::new()
     };
-    plan.start_ready()
+    builder
+        .start_ready()
         .audit("--timeout 6s")
         .assert_fails(1, &[])
         .assert_fails(2, &["plaintext", "encryption"]);
 }
 
 #[test]
-fn the_wrong_ca_fails_hop_2_even_if_the_reviewer_trusts_it() {
+fn the_wrong_ca_fails_hop_2_even_if_the_audit_trusts_it() {
     let other = Pki::new();
-    let stack = Plan {
+    let stack = StackBuilder {
         backend: other.issue("backend").flags(),
-        ..Plan::new()
+        ..StackBuilder::new()
     }
     .start_ready();
     stack
@@ -215,14 +217,15 @@ fn the_wrong_ca_fails_hop_2_even_if_the_reviewer_trusts_it() {
 
 #[test]
 fn the_wrong_name_fails_hop_2() {
-    let mut plan = Plan::new();
-    plan.backend = plan
+    let mut builder = StackBuilder::new();
+    builder.backend = builder
         .pki
         .leaf("backend")
         .hosts(&["other.test"])
         .issue()
         .flags();
-    plan.start_ready()
+    builder
+        .start_ready()
         .audit("")
         .assert_fails(0, &[])
         .assert_fails(1, &["name"])
@@ -230,10 +233,10 @@ fn the_wrong_name_fails_hop_2() {
 }
 
 #[test]
-fn hop_1_is_held_to_the_name_that_clients_dial() {
-    let plan = Plan::new();
-    plan.pki.leaf("proxy").hosts(&["api.test"]).issue();
-    let stack = plan.start_ready();
+fn hop_1_is_checked_against_the_name_that_clients_dial() {
+    let builder = StackBuilder::new();
+    builder.pki.leaf("proxy").hosts(&["api.test"]).issue();
+    let stack = builder.start_ready();
     stack
         .audit("")
         .assert_verdicts(&["UNKNOWN", "PASS", "PASS"]);
@@ -248,9 +251,10 @@ fn hop_1_is_held_to_the_name_that_clients_dial() {
 
 #[test]
 fn an_expired_certificate_fails_hop_3() {
-    let mut plan = Plan::new();
-    plan.redis = Some(plan.pki.leaf("redis").expired().issue());
-    plan.start()
+    let mut builder = StackBuilder::new();
+    builder.redis = Some(builder.pki.leaf("redis").expired().issue());
+    builder
+        .start()
         .audit("")
         .assert_verdicts(&["PASS", "PASS", "FAIL"])
         .assert_fails(2, &["expiry"]);
@@ -258,19 +262,20 @@ fn an_expired_certificate_fails_hop_3() {
 
 #[test]
 fn a_revoked_certificate_fails_hop_2() {
-    let plan = Plan::new();
-    let crl = plan.pki.crl(&[&plan.pki.issue("backend")]);
-    plan.start_ready()
+    let builder = StackBuilder::new();
+    let crl = builder.pki.crl(&[&builder.pki.issue("backend")]);
+    builder
+        .start_ready()
         .audit(&format!("--crl {crl}"))
         .assert_verdicts(&["PASS", "FAIL", "PASS"])
         .assert_fails(1, &["revocation"]);
 }
 
 #[test]
-fn a_crl_is_not_ignored_for_want_of_its_ca() {
-    let plan = Plan::new();
-    let crl = plan.pki.crl(&[&plan.pki.issue("backend")]);
-    let stack = plan.start_ready();
+fn a_crl_is_not_ignored_without_its_ca() {
+    let builder = StackBuilder::new();
+    let crl = builder.pki.crl(&[&builder.pki.issue("backend")]);
+    let stack = builder.start_ready();
     Findings::of(&format!("{} --crl {crl}", stack.admins()))
         .assert_verdicts(&["FAIL", "UNKNOWN", "UNKNOWN"])
         .assert_fact("1 unknown unknown: --crl cannot be checked");
@@ -279,9 +284,9 @@ fn a_crl_is_not_ignored_for_want_of_its_ca() {
 #[test]
 fn tls_1_0_fails_hop_3() {
     let redis_args = "--tls-protocols 'TLSv1 TLSv1.2' --tls-ciphers DEFAULT:@SECLEVEL=0";
-    let stack = Plan {
+    let stack = StackBuilder {
         redis_args,
-        ..Plan::new()
+        ..StackBuilder::new()
     }
     .start_ready();
     stack
@@ -291,10 +296,10 @@ fn tls_1_0_fails_hop_3() {
 }
 
 #[test]
-fn a_redis_that_turns_the_backend_away_fails_hop_3() {
-    let stack = Plan {
+fn a_redis_that_refuses_the_backend_fails_hop_3() {
+    let stack = StackBuilder {
         redis_args: "--tls-auth-clients yes",
-        ..Plan::new()
+        ..StackBuilder::new()
     }
     .start();
     stack.audit("").assert_fails(2, &["client_certificate"]);
@@ -302,7 +307,7 @@ fn a_redis_that_turns_the_backend_away_fails_hop_3() {
 
 #[test]
 fn an_unreachable_hop_is_unknown() {
-    let mut stack = Plan::new().start_ready();
+    let mut stack = StackBuilder::new().start_ready();
     stack.redis.stop();
     stack
         .audit("")
@@ -311,8 +316,9 @@ fn an_unreachable_hop_is_unknown() {
 }
 
 #[test]
-fn an_unreachable_admin_endpoint_is_unknown_and_a_missing_one_is_said() {
-    let (stack, closed) = (Plan::new().start_ready(), Port::reserve());
+fn an_unreachable_admin_endpoint_is_unknown_and_a_missing_one_is_listed() {
+    let stack = StackBuilder::new().start_ready();
+    let closed = Port::reserve();
     let proxy = format!(
         "--proxy-admin {} --ca {}",
         stack.proxy.admin(),
@@ -327,27 +333,31 @@ fn an_unreachable_admin_endpoint_is_unknown_and_a_missing_one_is_said() {
 
 #[test]
 fn client_certificates_are_tried_on_every_hop_behind_proxy_headers() {
-    let mut plan = Plan::new();
-    let (client, ca) = (plan.pki.issue("client"), &plan.pki.ca);
-    plan.proxy += &format!(
+    let mut builder = StackBuilder::new();
+    let client = builder.pki.issue("client");
+    let ca = &builder.pki.ca;
+    builder.proxy += &format!(
         " --client-ca {ca} {} --send-proxy-protocol --accept-proxy-protocol 192.0.2.0/24",
         client.flags_for("target")
     );
-    plan.backend += &format!(" --client-ca {ca} --accept-proxy-protocol 127.0.0.0/8");
-    plan.start_ready()
+    builder.backend += &format!(" --client-ca {ca} --accept-proxy-protocol 127.0.0.0/8");
+    builder
+        .start_ready()
         .audit(&client.flags())
         .assert_verdicts(&["PASS"; 3])
         .assert_fact("0 pass probed: refuses clients without a certificate")
         .assert_fact("1 pass probed: refuses clients without a certificate")
-        .assert_fact("1 note probed: CN=client opens both hop 1 and this hop");
+        .assert_fact("1 note probed: CN=client is admitted on both hop 1 and this hop");
 }
 
 #[test]
 fn an_admin_endpoint_that_requires_a_certificate_is_shown_each() {
-    let (mut plan, other) = (Plan::new(), Pki::new());
-    let (admin, ca) = (plan.pki.issue("admin").flags_for("admin"), &plan.pki.ca);
-    plan.proxy += &format!(" --admin 127.0.0.1:0 {admin} --admin-client-ca {ca}");
-    let stack = plan.start_ready();
+    let mut builder = StackBuilder::new();
+    let other = Pki::new();
+    let admin = builder.pki.issue("admin").flags_for("admin");
+    let ca = &builder.pki.ca;
+    builder.proxy += &format!(" --admin 127.0.0.1:0 {admin} --admin-client-ca {ca}");
+    let stack = builder.start_ready();
     let line = format!(
         "--proxy-admin https://{} --ca {}",
         stack.proxy.admin(),
@@ -379,12 +389,12 @@ fn the_embedded_store_has_no_third_hop() {
 
 #[test]
 fn a_server_that_its_own_client_refuses_does_not_pass() {
-    let mut plan = Plan::new();
-    let redis = plan.pki.issue("redis");
-    let crl = plan.pki.crl(&[&plan.pki.issue("backend"), &redis]);
-    plan.proxy += &format!(" --target-crl {crl}");
-    plan.backend += &format!(" --redis-crl {crl}");
-    let stack = plan.start();
+    let mut builder = StackBuilder::new();
+    let redis = builder.pki.issue("redis");
+    let crl = builder.pki.crl(&[&builder.pki.issue("backend"), &redis]);
+    builder.proxy += &format!(" --target-crl {crl}");
+    builder.backend += &format!(" --redis-crl {crl}");
+    let stack = builder.start();
     wait_until("the refusal", || {
         stack.backend.hops().to_string().contains("revoked")
     });
@@ -429,19 +439,21 @@ fn each_route_of_a_listener_is_probed_by_its_own_name() {
 }
 
 #[test]
-fn every_target_is_judged_by_itself() {
-    let (pki, other, closed) = (Pki::new(), Pki::new(), Port::reserve());
-    let [sound, stranger] = [&pki, &other].map(|pki| Nginx::tls(&pki.issue("nginx"), ""));
+fn every_target_is_checked_by_itself() {
+    let pki = Pki::new();
+    let other = Pki::new();
+    let closed = Port::reserve();
+    let [secure, untrusted] = [&pki, &other].map(|pki| Nginx::tls(&pki.issue("nginx"), ""));
     let proxy = Server::start(&format!(
         "proxy {LISTEN} --mode reencrypt {} --target-ca {} --target {} --target {} --target {}",
         pki.issue("proxy").flags(),
         pki.ca,
-        sound.addr(),
-        stranger.addr(),
+        secure.addr(),
+        untrusted.addr(),
         closed.addr()
     ));
     let findings = Findings::of(&format!("--proxy-admin {} --ca {}", proxy.admin(), pki.ca));
-    let verdicts = [proxy.addr(), sound.addr(), stranger.addr(), closed.addr()].map(|address| {
+    let verdicts = [proxy.addr(), secure.addr(), untrusted.addr(), closed.addr()].map(|address| {
         let hop = items(&findings.0["hops"]).find(|hop| hop["address"] == address.to_string());
         text(&hop.unwrap()["verdict"])
     });

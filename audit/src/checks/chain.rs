@@ -1,4 +1,4 @@
-//! Judges a server's certificates. Each check stands alone, so one fault hides no other.
+//! Checks a server's certificates. Each check stands alone, so one fault hides no other.
 
 use certs::{Purpose, Reason, Summary, Trust, date};
 use rustls::pki_types::{CertificateDer, ServerName};
@@ -32,7 +32,7 @@ impl Presented<'_> {
         }
     }
 
-    /// `is_guess` means that clients may well dial another name than the audit did.
+    /// `is_guess` means that clients may dial another name than the audit did.
     pub fn name(&self, is_guess: bool) -> Fact {
         let name = self.name.to_str();
         if certs::verify_name(&self.chain[0], self.name).is_ok() {
@@ -67,9 +67,10 @@ impl Presented<'_> {
     }
 }
 
-/// The leaf's dates and key, which a summary is enough to judge.
+/// The leaf's dates and key, which a summary is enough to check.
 pub fn leaf(leaf: &Summary, source: Source, now: i64) -> [Fact; 2] {
-    let (end, key) = (date(leaf.not_after), &leaf.key);
+    let end = date(leaf.not_after);
+    let key = &leaf.key;
     let expiry = match leaf.not_after.saturating_sub(now) {
         ..0 => (Fail, format!("the certificate expired at {end}")),
         _ if leaf.not_before > now => (

@@ -1,66 +1,57 @@
-//! Takes stock of the certificates and suites that were seen or reported.
+//! Lists the certificates and suites that were seen or reported.
 
 use service::hops::Hop;
 
-use super::evidence::Case;
-use crate::crypto_inventory::{Collector, Inventory};
+use super::evidence::HopEvidence;
+use crate::crypto_inventory::{Collector, CryptoInventory};
 use crate::fact::Source::{Probed, Reported};
-use crate::options::Reviewer;
+use crate::options::Credentials;
 
-pub fn collect(cases: &[Case], reviewer: &Reviewer) -> Inventory {
-    let mut stock = Collector::default();
-    for case in cases {
-        let place = &case.leg.place;
-        let hop = place
+pub fn collect(evidence: &[HopEvidence], credentials: &Credentials) -> CryptoInventory {
+    let mut found = Collector::default();
+    for evidence in evidence {
+        let id = &evidence.hop.id;
+        let hop = id
             .number
-            .map_or_else(|| place.address.clone(), |number| format!("hop {number}"));
-        let server = match place.number {
-            Some(_) => format!("{} {}", place.to, place.address),
+            .map_or_else(|| id.address.clone(), |number| format!("hop {number}"));
+        let server = match id.number {
+            Some(_) => format!("{} {}", id.to, id.address),
             None => "the server".to_owned(),
         };
-        let client = format!("the {}", place.from);
+        let client = format!("the {}", id.from);
         let by = |verb: &str, who: &str| format!("{hop}: {verb} by {who}");
 
-        stock.certificates(&case.chain, &by("presented", &server), Probed);
-        for ca in &reviewer.cas.authorities() {
-            if case.chain.iter().any(|link| link.issuer == ca.subject) {
-                stock.certificates(
-                    std::slice::from_ref(ca),
-                    &format!("{hop}: issuer for {server}"),
-                    Probed,
-                );
+        found.certificates(&evidence.chain, &by("presented", &server), Probed);
+        for ca in &credentials.cas.authorities() {
+            if evidence.chain.iter().any(|link| link.issuer == ca.subject) {
+                let place = format!("{hop}: issuer for {server}");
+                found.certificates(std::slice::from_ref(ca), &place, Probed);
             }
         }
-        for scan in case.evidence.iter().flat_map(|seen| &seen.scans) {
+        for scan in evidence.probe.iter().flat_map(|probed| &probed.scans) {
             for suite in &scan.suites {
-                stock.suite(suite, scan.version.name(), &by("accepted", &server), Probed);
+                found.suite(suite, scan.version.name(), &by("accepted", &server), Probed);
             }
         }
 
         let mut reported = |end: &Hop, own: &str, peer: &str| {
             if let Some(policy) = &end.policy {
-                stock.certificates(&policy.certificates, &by("presented", own), Reported);
-                stock.certificates(&policy.authorities, &by("trusted", own), Reported);
+                found.certificates(&policy.certificates, &by("presented", own), Reported);
+                found.certificates(&policy.authorities, &by("trusted", own), Reported);
             }
-            stock.certificates(&end.peer_certificates, &by("presented", peer), Reported);
+            found.certificates(&end.peer_certificates, &by("presented", peer), Reported);
             for kind in &end.negotiated {
                 let version = format!("TLS {}", kind.negotiated.version);
-                stock.suite(
-                    &kind.negotiated.suite,
-                    &version,
-                    &format!("{hop}: negotiated"),
-                    Reported,
-                );
+                let place = format!("{hop}: negotiated");
+                found.suite(&kind.negotiated.suite, &version, &place, Reported);
             }
         };
-        case.leg
-            .listener
-            .iter()
-            .for_each(|listener| reported(listener, &server, &client));
-        case.leg
-            .dialers
-            .iter()
-            .for_each(|dialer| reported(dialer, &client, &server));
+        if let Some(listener) = &evidence.hop.listener {
+            reported(listener, &server, &client);
+        }
+        for dialer in &evidence.hop.dialers {
+            reported(dialer, &client, &server);
+        }
     }
-    stock.finish()
+    found.finish()
 }

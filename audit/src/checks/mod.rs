@@ -14,19 +14,21 @@ use service::hops::Transport;
 use crate::fact::Check::{Chain, ClientCertificate, Passthrough, Reachability, Revocation};
 use crate::fact::Outcome::{Fail, Note, Pass};
 use crate::fact::{Fact, Source, Verdict};
-use crate::options::Reviewer;
-use crate::probe::{Admission, Clients, Evidence};
+use crate::options::Credentials;
+use crate::probe::{Admission, Clients, ProbeResult};
 use crate::report::{Accepted, Hop, Report};
 use chain::Presented;
-pub use evidence::Case;
+pub use evidence::HopEvidence;
+use protocol::ClientAuth;
 
-pub fn report(cases: &[Case], reviewer: &Reviewer, mut unchecked: Vec<String>) -> Report {
+pub fn report(
+    all: &[HopEvidence],
+    credentials: &Credentials,
+    mut unchecked: Vec<String>,
+) -> Report {
     let now = certs::now();
-    let hops: Vec<Hop> = cases
-        .iter()
-        .map(|case| case.judge(cases, reviewer, now))
-        .collect();
-    if hops.iter().any(|hop| hop.place.to == "Redis") {
+    let hops: Vec<Hop> = all.iter().map(|e| e.check(all, credentials, now)).collect();
+    if hops.iter().any(|hop| hop.id.to == "Redis") {
         unchecked.push("the writers' connections to Redis, and those between Redis nodes".into());
     }
     unchecked.push("each server's other ports, and all but one address of a name".into());
@@ -41,25 +43,25 @@ pub fn report(cases: &[Case], reviewer: &Reviewer, mut unchecked: Vec<String>) -
         tool: concat!("everyhop ", env!("CARGO_PKG_VERSION")).to_owned(),
         time: certs::date(now),
         verdict: Verdict::worst(hops.iter().map(|hop| hop.verdict)),
-        inventory: inventory::collect(cases, reviewer),
+        inventory: inventory::collect(all, credentials),
         hops,
         unchecked,
     }
 }
 
-impl Case {
-    fn judge(&self, all: &[Self], reviewer: &Reviewer, now: i64) -> Hop {
+impl HopEvidence {
+    fn check(&self, all: &[Self], credentials: &Credentials, now: i64) -> Hop {
         let mut facts = reported::facts(self);
-        match &self.evidence {
+        match &self.probe {
             Err(why) => facts.push(Reachability.unknown(why)),
-            Ok(seen) if !seen.speaks_tls() => facts.push(protocol::without_tls(seen)),
-            Ok(seen) => {
-                facts.extend(protocol::encryption(seen));
-                facts.push(protocol::plaintext(&seen.plaintext));
-                facts.extend(protocol::versions(&seen.scans));
-                facts.extend(protocol::suites(&seen.scans));
-                facts.extend(self.certificate_facts(seen, reviewer, now));
-                facts.extend(self.client_facts(seen, all, reviewer));
+            Ok(probed) if !probed.speaks_tls() => facts.push(protocol::without_tls(probed)),
+            Ok(probed) => {
+                facts.extend(protocol::encryption(probed));
+                facts.push(protocol::plaintext(&probed.plaintext));
+                facts.extend(protocol::versions(&probed.scans));
+                facts.extend(protocol::suites(&probed.scans));
+                facts.extend(self.certificate_facts(probed, credentials, now));
+                facts.extend(self.client_facts(probed, all, credentials));
                 facts.extend(self.passthrough(all));
             }
         }
@@ -67,22 +69,20 @@ impl Case {
             facts.extend(chain::leaf(leaf, Source::Reported, now));
         }
         // Processes that dial the same server mostly report the same.
-        let mut said = HashSet::new();
-        facts.retain(|fact| said.insert(fact.text.clone()));
+        let mut texts = HashSet::new();
+        facts.retain(|fact| texts.insert(fact.text.clone()));
         facts.sort_by_key(|fact| (fact.outcome, fact.source, fact.check));
 
-        let seen = self.evidence.as_ref().ok();
-        let negotiated = seen.and_then(|seen| seen.handshake.negotiated.clone());
-        let scans = seen
-            .iter()
-            .flat_map(|seen| &seen.scans)
-            .filter(|scan| !scan.suites.is_empty());
+        let probed = self.probe.as_ref().ok();
+        let negotiated = probed.and_then(|probed| probed.handshake.negotiated.clone());
+        let scans = probed.iter().flat_map(|probed| &probed.scans);
+        let scans = scans.filter(|scan| !scan.suites.is_empty());
         let accepted = scans.map(|scan| Accepted {
             version: scan.version.name(),
             suites: scan.suites.clone(),
         });
         Hop {
-            place: self.leg.place.clone(),
+            id: self.hop.id.clone(),
             verdict: Verdict::of(&facts),
             post_quantum: negotiated.as_ref().map(certs::Negotiated::is_post_quantum),
             negotiated,
@@ -92,27 +92,33 @@ impl Case {
         }
     }
 
-    fn certificate_facts(&self, seen: &Evidence, reviewer: &Reviewer, now: i64) -> Vec<Fact> {
-        let (Some(leaf), Ok(server)) = (self.chain.first(), &self.leg.server) else {
+    fn certificate_facts(
+        &self,
+        probed: &ProbeResult,
+        credentials: &Credentials,
+        now: i64,
+    ) -> Vec<Fact> {
+        let (Some(leaf), Ok(server)) = (self.chain.first(), &self.hop.server) else {
             return vec![Chain.unknown("no certificate could be read")];
         };
         let presented = Presented {
-            chain: &seen.handshake.chain,
+            chain: &probed.handshake.chain,
             leaf,
             name: &server.name,
         };
         let mut facts = Vec::from(chain::leaf(leaf, Source::Probed, now));
-        facts.push(presented.name(self.leg.is_name_guess));
-        match presented.chain(&reviewer.cas) {
+        facts.push(presented.name(self.hop.is_name_guess));
+        match presented.chain(&credentials.cas) {
             Ok(fact) => {
-                let with_crls = reviewer.with_crls.as_ref().filter(|_| fact.outcome == Pass);
-                facts.extend(with_crls.map(|trust| presented.revocation(trust)));
+                if let (Some(trust), Pass) = (&credentials.with_crls, fact.outcome) {
+                    facts.push(presented.revocation(trust));
+                }
                 facts.push(fact);
             }
-            // The reviewer named no CA, so the word of the dialers is all there is.
-            Err(untrusted) if reviewer.cas.authorities().is_empty() => {
-                facts.push(reported::vouch(self, leaf).unwrap_or(untrusted));
-                if reviewer.with_crls.is_some() {
+            // Without --ca, only the dialers' own reports can verify the chain.
+            Err(untrusted) if credentials.cas.authorities().is_empty() => {
+                facts.push(reported::chain_by_dialers(self, leaf).unwrap_or(untrusted));
+                if credentials.with_crls.is_some() {
                     facts.push(Revocation.unknown(
                         "--crl cannot be checked without the CA that signed it; name that with --ca",
                     ));
@@ -120,91 +126,66 @@ impl Case {
             }
             Err(untrusted) => facts.push(untrusted),
         }
-        let policies = self
-            .leg
-            .dialers
-            .iter()
-            .filter_map(|dialer| dialer.policy.as_ref());
-        if policies.count() == 0 && !facts.iter().any(|fact| fact.check == Revocation) {
+        let has_tls_dialer = self.hop.dialers.iter().any(|d| d.policy.is_some());
+        if !has_tls_dialer && !facts.iter().any(|fact| fact.check == Revocation) {
             facts.push(Revocation.unchecked("revocation not checked; see --crl"));
         }
         facts
     }
 
-    fn client_facts(&self, seen: &Evidence, all: &[Self], reviewer: &Reviewer) -> Vec<Fact> {
-        if seen.handshake.negotiated.is_none() {
+    fn client_facts(
+        &self,
+        probed: &ProbeResult,
+        all: &[Self],
+        credentials: &Credentials,
+    ) -> Vec<Fact> {
+        if probed.handshake.negotiated.is_none() {
             return Vec::new();
         }
-        let policy = self
-            .leg
-            .listener
-            .as_ref()
-            .and_then(|listener| listener.policy.as_ref());
-        let is_promised = policy.is_some_and(|policy| policy.verifies_peer);
-        let labels: Vec<_> = reviewer
-            .identities
-            .iter()
-            .map(|own| own.leaf().label())
-            .collect();
-        let mut facts = protocol::clients(seen.clients.as_ref(), is_promised, &labels);
-        let is_shut = |seen: &Clients| {
-            !seen.given.is_empty() && !seen.given.iter().any(Admission::is_admitted)
+        let reported = match self.listener_policy() {
+            Some(policy) if policy.verifies_peer => ClientAuth::Required,
+            _ => ClientAuth::NotRequired,
         };
-        if self.leg.dialers.is_empty() && seen.clients.as_ref().is_some_and(is_shut) {
+        let identities = credentials.identities.iter();
+        let labels: Vec<_> = identities.map(|own| own.leaf().label()).collect();
+        let mut facts = protocol::clients(probed.clients.as_ref(), reported, &labels);
+        let admits_none = |clients: &Clients| {
+            !clients.given.is_empty() && !clients.given.iter().any(Admission::is_admitted)
+        };
+        if self.hop.dialers.is_empty() && probed.clients.as_ref().is_some_and(admits_none) {
             facts.push(ClientCertificate.probed(Note, "admits none of the given certificates"));
         }
-        // In passthrough the first two hops are one session, which one certificate opens.
+        // In passthrough the first two hops are one session, so they share a client certificate.
         let is_earlier = |other: &&Self| {
-            let (theirs, ours) = (other.leg.place.number, self.leg.place.number);
-            theirs.is_some() && theirs < ours && !self.leg.is_passthrough()
+            let theirs = other.hop.id.number;
+            let ours = self.hop.id.number;
+            theirs.is_some() && theirs < ours && !self.hop.is_passthrough()
         };
-        for (at, label) in labels
-            .iter()
-            .enumerate()
-            .filter(|(at, _)| self.is_opened_by(*at))
-        {
-            let other = all
-                .iter()
-                .filter(is_earlier)
-                .find(|other| other.is_opened_by(at));
-            if let Some(number) = other.and_then(|other| other.leg.place.number) {
-                let text = format!("{label} opens both hop {number} and this hop");
+        for (at, label) in labels.iter().enumerate().filter(|(at, _)| self.admits(*at)) {
+            let other = all.iter().filter(is_earlier).find(|other| other.admits(at));
+            if let Some(number) = other.and_then(|other| other.hop.id.number) {
+                let text = format!("{label} is admitted on both hop {number} and this hop");
                 facts.push(ClientCertificate.probed(Note, text));
             }
         }
         facts
     }
 
-    fn is_opened_by(&self, identity: usize) -> bool {
-        let clients = self
-            .evidence
-            .as_ref()
-            .ok()
-            .and_then(|seen| seen.clients.as_ref());
-        clients.is_some_and(|clients| {
-            !clients.anonymous.is_admitted()
-                && clients
-                    .given
-                    .get(identity)
-                    .is_some_and(Admission::is_admitted)
+    /// Whether it requires a client certificate, and admits the one at this index of `--cert`.
+    fn admits(&self, identity: usize) -> bool {
+        self.clients().is_some_and(|clients| {
+            let admission = clients.given.get(identity);
+            !clients.anonymous.is_admitted() && admission.is_some_and(Admission::is_admitted)
         })
     }
 
     /// In passthrough, what a client sees must be a target's own certificate.
     fn passthrough(&self, all: &[Self]) -> Option<Fact> {
-        let route = self
-            .leg
-            .listener
-            .as_ref()
-            .filter(|route| route.transport == Transport::Passthrough)?;
+        let listener = self.hop.listener.as_ref();
+        let route = listener.filter(|route| route.transport == Transport::Passthrough)?;
         let leaf = self.chain.first()?;
-        let is_target = |case: &&Self| {
-            case.leg.place.number == Some(2)
-                && case
-                    .leg
-                    .dialers
-                    .iter()
-                    .any(|dialer| dialer.group == route.group)
+        let is_target = |Self { hop, .. }: &&Self| {
+            hop.id.number == Some(2) && hop.dialers.iter().any(|d| d.group == route.group)
         };
         let targets = || all.iter().filter(is_target);
         let own = "the certificate is the backend's own";
@@ -226,16 +207,8 @@ impl Case {
     }
 
     fn reported_leaf(&self) -> Option<&Summary> {
-        let own = self
-            .leg
-            .listener
-            .as_ref()
-            .and_then(|listener| listener.policy.as_ref()?.certificates.first());
-        own.or_else(|| {
-            self.leg
-                .dialers
-                .iter()
-                .find_map(|dialer| dialer.peer_certificates.first())
-        })
+        let own = self.listener_policy().and_then(|p| p.certificates.first());
+        let mut dialers = self.hop.dialers.iter();
+        own.or_else(|| dialers.find_map(|dialer| dialer.peer_certificates.first()))
     }
 }

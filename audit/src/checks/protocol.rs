@@ -1,14 +1,14 @@
-//! Judges what the probes saw of the protocol: encryption, versions, suites and clients.
+//! Checks what the probes saw of the protocol: encryption, versions, suites and clients.
 
 use crate::fact::Check::{self, ClientCertificate, Encryption, KeyExchange, Suites, Versions};
 use crate::fact::Outcome::{Fail, Note, Pass};
-use crate::probe::{Admission, Clients, Evidence, Plaintext, Scan, Version};
+use crate::probe::{Admission, Clients, Plaintext, ProbeResult, Scan, Version};
 use crate::{crypto_inventory::Strength, fact::Fact};
 
 /// For a server that never showed any TLS.
-pub fn without_tls(evidence: &Evidence) -> Fact {
-    match (&evidence.plaintext, &evidence.handshake.failure) {
-        (Plaintext::Answered | Plaintext::Rebuffed { .. }, _) => {
+pub fn without_tls(probe: &ProbeResult) -> Fact {
+    match (&probe.plaintext, &probe.handshake.failure) {
+        (Plaintext::Answered | Plaintext::UseTls(_) | Plaintext::HttpError(_), _) => {
             Check::Plaintext.probed(Fail, "answers in plaintext, and not in TLS")
         }
         (_, Some(failure)) => Encryption.unknown(format!("no TLS was seen: the server {failure}")),
@@ -16,9 +16,9 @@ pub fn without_tls(evidence: &Evidence) -> Fact {
     }
 }
 
-pub fn encryption(evidence: &Evidence) -> Vec<Fact> {
-    let Some(negotiated) = &evidence.handshake.negotiated else {
-        let failure = evidence.handshake.failure.as_deref().unwrap_or("gave up");
+pub fn encryption(probe: &ProbeResult) -> Vec<Fact> {
+    let Some(negotiated) = &probe.handshake.negotiated else {
+        let failure = probe.handshake.failure.as_deref().unwrap_or("gave up");
         return vec![Encryption.unknown(format!("no handshake completed: the server {failure}"))];
     };
     let key_exchange = match negotiated.is_post_quantum() {
@@ -34,24 +34,22 @@ pub fn plaintext(plaintext: &Plaintext) -> Fact {
         Plaintext::Refused | Plaintext::Dropped => {
             Check::Plaintext.probed(Pass, "refuses plaintext")
         }
-        Plaintext::Rebuffed {
-            http_status,
-            names_tls,
-        } => match names_tls {
-            true => {
-                Check::Plaintext.probed(Pass, format!("refuses plaintext, with HTTP {http_status}"))
-            }
-            false => Check::Plaintext.unknown(format!(
-                "answers plaintext with HTTP {http_status}, and does not say that it needs TLS"
-            )),
-        },
+        Plaintext::UseTls(status) => {
+            Check::Plaintext.probed(Pass, format!("refuses plaintext, with HTTP {status}"))
+        }
+        Plaintext::HttpError(status) => Check::Plaintext.unknown(format!(
+            "answers plaintext with HTTP {status}, and does not say that it needs TLS"
+        )),
         Plaintext::Answered => Check::Plaintext.probed(Fail, "also answers in plaintext"),
         Plaintext::Silent => Check::Plaintext.unknown("neither answered nor refused plaintext"),
     }
 }
 
 pub fn versions(scans: &[Scan]) -> Vec<Fact> {
-    let (mut modern, mut obsolete, mut refused, mut facts) = (vec![], vec![], vec![], vec![]);
+    let mut modern = vec![];
+    let mut obsolete = vec![];
+    let mut refused = vec![];
+    let mut facts = vec![];
     for scan in scans {
         let name = scan.version.name();
         match (scan.suites.is_empty(), scan.version >= Version::Tls12) {
@@ -91,7 +89,8 @@ pub fn suites(scans: &[Scan]) -> Option<Fact> {
     let worst = all.iter().map(|suite| Strength::of(suite)).max()?;
     let total = all.len();
     all.retain(|suite| Strength::of(suite) == worst);
-    let (count, example) = (all.len(), all[0]);
+    let count = all.len();
+    let example = all[0];
     Some(match worst {
         Strength::Strong => Suites.probed(Pass, format!("all cipher suites are strong ({total})")),
         Strength::Dated => Suites.probed(
@@ -105,39 +104,47 @@ pub fn suites(scans: &[Scan]) -> Option<Fact> {
     })
 }
 
-/// `is_promised` means that the server reports that it requires a certificate. `labels` name the
-/// identities that the reviewer gave.
-pub fn clients(clients: Option<&Clients>, is_promised: bool, labels: &[&str]) -> Vec<Fact> {
-    let open = |text: String| match is_promised {
-        true => ClientCertificate.probed(Fail, format!("{text}, yet reports that it requires one")),
-        false => ClientCertificate.probed(Note, text),
+/// What a server reports about client certificates.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ClientAuth {
+    Required,
+    NotRequired,
+}
+
+/// `labels` name the identities of `--cert`.
+pub fn clients(clients: Option<&Clients>, reported: ClientAuth, labels: &[&str]) -> Vec<Fact> {
+    let not_enforced = |text: String| match reported {
+        ClientAuth::Required => {
+            ClientCertificate.probed(Fail, format!("{text}, yet reports that it requires one"))
+        }
+        ClientAuth::NotRequired => ClientCertificate.probed(Note, text),
     };
     let Some(Clients {
         anonymous,
-        stranger,
+        untrusted,
         given,
     }) = clients
     else {
-        return vec![open("asks for no client certificate".to_owned())];
+        return vec![not_enforced("asks for no client certificate".to_owned())];
     };
     let admitted = Admission::is_admitted;
-    // A bare close is a refusal only beside proof that the same request can be answered.
+    // A close without an alert counts as a refusal only if another client got an answer.
     let refused = |admission: &Admission| match admission {
         Admission::Closed => given.iter().any(admitted),
         other => *other == Admission::Refused,
     };
     let mut facts =
-        vec![match (anonymous, stranger) {
+        vec![match (anonymous, untrusted) {
         (Admission::Admitted { http_status }, _) => {
             let answer = http_status.map(|status| format!(" (it answered HTTP {status})"));
             let text = "asks for a client certificate, but completes TLS without one";
-            open(text.to_owned() + &answer.unwrap_or_default())
+            not_enforced(text.to_owned() + &answer.unwrap_or_default())
         }
-        _ if refused(anonymous) && refused(stranger) => ClientCertificate
+        _ if refused(anonymous) && refused(untrusted) => ClientCertificate
             .probed(Pass, "refuses clients without a certificate, or with an untrusted one"),
-        _ if admitted(stranger) => ClientCertificate
+        _ if admitted(untrusted) => ClientCertificate
             .probed(Fail, "requires a client certificate, but admits a self-signed one"),
-        _ if is_promised => {
+        _ if reported == ClientAuth::Required => {
             ClientCertificate.reported(Pass, "requires a client certificate")
         }
         _ => ClientCertificate.unchecked(
@@ -171,10 +178,7 @@ mod tests {
     use crate::fact::Verdict;
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(seed::proptest(256))]
 
         #[test]
         fn only_a_whole_scan_without_old_versions_passes(accepts: [bool; 5], cut in 0..15usize) {
@@ -196,21 +200,24 @@ mod tests {
 
     #[test]
     fn a_bare_close_alone_does_not_prove_that_a_certificate_is_required() {
-        let judge = |given| {
-            let seen = Clients {
+        let outcome = |given| {
+            let probed = Clients {
                 anonymous: Admission::Closed,
-                stranger: Admission::Closed,
+                untrusted: Admission::Closed,
                 given,
             };
-            clients(Some(&seen), false, &["CN=a"])[0].outcome
+            clients(Some(&probed), ClientAuth::NotRequired, &["CN=a"])[0].outcome
         };
-        assert_eq!(judge(vec![]), Note);
-        assert_eq!(judge(vec![Admission::Admitted { http_status: None }]), Pass);
+        assert_eq!(outcome(vec![]), Note);
+        assert_eq!(
+            outcome(vec![Admission::Admitted { http_status: None }]),
+            Pass
+        );
     }
 
     #[test]
-    fn a_promise_of_client_certificates_is_held_to() {
-        assert_eq!(clients(None, true, &[])[0].outcome, Fail);
-        assert_eq!(clients(None, false, &[])[0].outcome, Note);
+    fn a_reported_need_for_client_certificates_must_be_seen() {
+        assert_eq!(clients(None, ClientAuth::Required, &[])[0].outcome, Fail);
+        assert_eq!(clients(None, ClientAuth::NotRequired, &[])[0].outcome, Note);
     }
 }

@@ -1,9 +1,9 @@
-//! Judges what the two ends of a hop report about it.
+//! Checks what the two ends of a hop report about it.
 
 use certs::Summary;
 use service::hops::{Hop, Policy, Transport};
 
-use super::evidence::Case;
+use super::evidence::HopEvidence;
 use crate::fact::Check::{
     Chain, ClientCertificate, Encryption, Reachability, Revocation, Verification,
 };
@@ -11,38 +11,33 @@ use crate::fact::Fact;
 use crate::fact::Outcome::{Fail, Note, Pass, Unknown};
 use crate::probe::Admission;
 
-pub fn facts(case: &Case) -> Vec<Fact> {
-    let (from, to) = (case.leg.place.from, case.leg.place.to);
+pub fn facts(evidence: &HopEvidence) -> Vec<Fact> {
+    let from = evidence.hop.id.from;
+    let to = evidence.hop.id.to;
     let mut facts = Vec::new();
-    for dialer in &case.leg.dialers {
+    for dialer in &evidence.hop.dialers {
         facts.extend(plaintext(dialer, from));
         if let Some(error) = &dialer.error {
             let text = format!("the {from}'s last attempt failed: {error}");
             facts.push(Reachability.reported(Unknown, text));
         }
         if let Some(policy) = &dialer.policy {
-            facts.extend(verification(case, dialer, policy));
+            facts.extend(verification(evidence, dialer, policy));
         }
     }
-    if let Some(listener) = &case.leg.listener {
+    if let Some(listener) = &evidence.hop.listener {
         facts.extend(plaintext(listener, to));
-        let is_stalled = case
-            .evidence
-            .as_ref()
-            .is_ok_and(|seen| seen.handshake.negotiated.is_none());
+        let probe = evidence.probe.as_ref();
+        let is_stalled = probe.is_ok_and(|probed| probed.handshake.negotiated.is_none());
         if is_stalled && listener.mode.is_some() {
-            facts.push(
-                Encryption
-                    .unchecked("a proxy finishes TLS only if it has a working target; see hop 2"),
-            );
+            let text = "a proxy finishes TLS only if it has a working target; see hop 2";
+            facts.push(Encryption.unchecked(text));
         }
-        let own = listener
+        if let Some(own) = listener
             .policy
             .as_ref()
-            .and_then(|policy| policy.certificates.first());
-        if own
-            .zip(case.chain.first())
-            .is_some_and(|(own, seen)| own != seen)
+            .and_then(|p| p.certificates.first())
+            && evidence.chain.first().is_some_and(|probed| probed != own)
         {
             let text = format!(
                 "the certificate seen is not the one that the {to} reports: it has just been \
@@ -50,11 +45,7 @@ pub fn facts(case: &Case) -> Vec<Fact> {
             );
             facts.push(Chain.unknown(text));
         }
-        if let Some(policy) = listener
-            .policy
-            .as_ref()
-            .filter(|policy| policy.verifies_peer)
-        {
+        if let Some(policy) = evidence.listener_policy().filter(|p| p.verifies_peer) {
             facts.push(match policy.checks_revocation {
                 true => ClientCertificate
                     .reported(Pass, format!("the {to} checks its clients against a CRL")),
@@ -66,17 +57,15 @@ pub fn facts(case: &Case) -> Vec<Fact> {
     facts
 }
 
-/// What the dialers can say for a chain that the reviewer has no CA for.
-pub fn vouch(case: &Case, leaf: &Summary) -> Option<Fact> {
+/// Without `--ca`: whether a dialer with CAs of its own has verified this leaf.
+pub fn chain_by_dialers(evidence: &HopEvidence, leaf: &Summary) -> Option<Fact> {
     let has_own_cas = |dialer: &&Hop| {
-        dialer
-            .policy
-            .as_ref()
-            .is_some_and(|p| !p.authorities.is_empty())
+        let policy = dialer.policy.as_ref();
+        policy.is_some_and(|p| !p.authorities.is_empty())
     };
-    let mut dialers = case.leg.dialers.iter().filter(has_own_cas).peekable();
+    let mut dialers = evidence.hop.dialers.iter().filter(has_own_cas).peekable();
     dialers.peek()?;
-    let from = case.leg.place.from;
+    let from = evidence.hop.id.from;
     Some(
         match dialers.any(|dialer| dialer.peer_certificates.first() == Some(leaf)) {
             true => Chain.reported(Pass, format!("chain verified by the {from}")),
@@ -98,8 +87,8 @@ fn plaintext(hop: &Hop, who: &str) -> Option<Fact> {
     Some(Encryption.reported(Fail, text))
 }
 
-fn verification(case: &Case, dialer: &Hop, policy: &Policy) -> Vec<Fact> {
-    let from = case.leg.place.from;
+fn verification(evidence: &HopEvidence, dialer: &Hop, policy: &Policy) -> Vec<Fact> {
+    let from = evidence.hop.id.from;
     let mut facts = vec![
         match policy.verifies_peer {
             true => Verification.reported(Pass, format!("the {from} verifies chain and name")),
@@ -110,8 +99,8 @@ fn verification(case: &Case, dialer: &Hop, policy: &Policy) -> Vec<Fact> {
             false => Revocation.reported(Note, format!("revocation not checked by the {from}")),
         },
     ];
-    let is_anchor = |ca: &Summary| case.chain.iter().any(|link| link.issuer == ca.subject);
-    if let (Some(top), Some(first)) = (case.chain.last(), policy.authorities.first())
+    let is_anchor = |ca: &Summary| evidence.chain.iter().any(|link| link.issuer == ca.subject);
+    if let (Some(top), Some(first)) = (evidence.chain.last(), policy.authorities.first())
         && !policy.authorities.iter().any(is_anchor)
     {
         let text = format!(
@@ -123,8 +112,8 @@ fn verification(case: &Case, dialer: &Hop, policy: &Policy) -> Vec<Fact> {
     facts.push(
         match dialer.negotiated.iter().max_by_key(|kind| kind.count) {
             Some(usual) => {
-                let agreed = usual.negotiated.to_string().replace("  ", " ");
-                Verification.reported(Pass, format!("the {from} negotiates {agreed}"))
+                let negotiated = usual.negotiated.to_string().replace("  ", " ");
+                Verification.reported(Pass, format!("the {from} negotiates {negotiated}"))
             }
             None => Verification.reported(
                 Note,
@@ -132,13 +121,9 @@ fn verification(case: &Case, dialer: &Hop, policy: &Policy) -> Vec<Fact> {
             ),
         },
     );
-    let clients = case
-        .evidence
-        .as_ref()
-        .ok()
-        .and_then(|seen| seen.clients.as_ref());
+    let clients = evidence.clients();
     if policy.certificates.is_empty()
-        && clients.is_some_and(|seen| seen.anonymous == Admission::Refused)
+        && clients.is_some_and(|probed| probed.anonymous == Admission::Refused)
     {
         let text = format!("requires a client certificate, and the {from} presents none");
         facts.push(ClientCertificate.reported(Fail, text));

@@ -3,45 +3,44 @@
 use rustls::pki_types::ServerName;
 use service::hops::{self, Direction, Transport};
 
-use super::hop::{Ends, Leg, TO_REDIS};
+use super::hop::{DiscoveredHop, Roles, TO_REDIS};
 use crate::probe::{Protocol, Server};
 use crate::{admin::Admin, endpoint::Address, options::Audit};
 
-/// One admin endpoint's report, read in the light of the reviewer's options.
-pub struct Reporter<'a> {
+/// One admin endpoint's report, with the options that say how to reach its hops.
+pub struct AdminReport<'a> {
     pub audit: &'a Audit,
     pub admin: &'a Admin,
     pub report: hops::Report,
 }
 
-impl Reporter<'_> {
+impl AdminReport<'_> {
     pub fn hops(&self, direction: Direction) -> impl Iterator<Item = &hops::Hop> {
-        self.report
-            .hops
-            .iter()
-            .filter(move |hop| hop.direction == direction)
+        let hops = self.report.hops.iter();
+        hops.filter(move |hop| hop.direction == direction)
     }
 
-    /// `route` is how clients come in. It gives the name where the hop has none of its own.
-    pub fn leg(&self, ends: Ends, hop: &hops::Hop, route: Option<&hops::Hop>) -> Leg {
-        let mut leg = match self.address(hop) {
-            Err(why) => Leg::new(ends, hop.address.clone(), Err(why)),
+    /// `route` is the inbound hop that leads here. It gives the server name if this hop has none.
+    pub fn discovered(
+        &self,
+        roles: Roles,
+        hop: &hops::Hop,
+        route: Option<&hops::Hop>,
+    ) -> DiscoveredHop {
+        let mut discovered = match self.address(hop) {
+            Err(why) => DiscoveredHop::new(roles, hop.address.clone(), Err(why)),
             Ok(address) => {
-                let own_name = hop
-                    .server_name
-                    .clone()
-                    .and_then(|name| name.try_into().ok());
+                let own_name = hop.server_name.clone().and_then(|n| n.try_into().ok());
                 let name = own_name.or_else(|| self.dialled_name(route?));
                 let is_name_guess = name.is_none();
                 let front = route.and_then(|route| self.address(route).ok());
                 let name = name.unwrap_or_else(|| front.unwrap_or(address.clone()).host);
-                let server = self.reach(&address).map(|address| Server {
+                let server = self.dial_address(&address).map(|address| Server {
                     address,
                     name,
-                    protocol: if ends == TO_REDIS {
-                        Protocol::Redis
-                    } else {
-                        Protocol::Other
+                    protocol: match roles {
+                        TO_REDIS => Protocol::Redis,
+                        _ => Protocol::Other,
                     },
                     send_proxy_header: hop.proxy_protocol,
                     timeout: self.audit.timeout,
@@ -50,20 +49,20 @@ impl Reporter<'_> {
                     Some(name) => format!("{address} ({name})"),
                     None => address.to_string(),
                 };
-                Leg {
+                DiscoveredHop {
                     is_name_guess,
-                    ..Leg::new(ends, shown, server)
+                    ..DiscoveredHop::new(roles, shown, server)
                 }
             }
         };
         match hop.direction {
             Direction::Inbound => {
-                leg.listener = Some(hop.clone());
-                leg.owner = Some(self.admin.address.clone());
+                discovered.listener = Some(hop.clone());
+                discovered.owner = Some(self.admin.address.clone());
             }
-            Direction::Outbound => leg.dialers.push(hop.clone()),
+            Direction::Outbound => discovered.dialers.push(hop.clone()),
         }
-        leg
+        discovered
     }
 
     /// A listener on every interface is taken to be where its admin endpoint is.
@@ -82,8 +81,8 @@ impl Reporter<'_> {
         Ok(address)
     }
 
-    /// Another machine's loopback is not ours, and a probe of ours would describe a stranger.
-    fn reach(&self, address: &Address) -> Result<String, String> {
+    /// Refuses another machine's loopback address, since here it would reach an unrelated server.
+    fn dial_address(&self, address: &Address) -> Result<String, String> {
         match self.audit.redirect(address) {
             Some(other) => Ok(other.to_string()),
             None if address.is_loopback() && !self.admin.address.is_loopback() => Err(format!(
@@ -94,35 +93,24 @@ impl Reporter<'_> {
         }
     }
 
-    /// A name that selects `route`: the reviewer's if it does, or else one of the route's own.
+    /// A name that selects `route`: `--server-name` if it does, or else one of the route's own.
     fn dialled_name(&self, route: &hops::Hop) -> Option<ServerName<'static>> {
         let given = self.audit.server_name.as_ref().filter(|name| {
             let name = name.to_str();
-            let siblings = || {
-                self.hops(Direction::Inbound)
-                    .filter(|other| other.address == route.address)
-            };
-            let exact = siblings().find(|other| other.server_names.iter().any(|own| *own == name));
-            let wildcard = name
-                .split_once('.')
-                .map(|(_, parent)| format!("*.{parent}"));
-            let chosen = exact.or_else(|| {
-                siblings().find(|other| {
-                    other
-                        .server_names
-                        .iter()
-                        .any(|own| Some(own) == wildcard.as_ref())
+            let route_for = |name: &str| {
+                let mut routes = self.hops(Direction::Inbound);
+                routes.find(|other| {
+                    other.address == route.address
+                        && other.server_names.iter().any(|own| own == name)
                 })
-            });
+            };
+            let wildcard = || route_for(&format!("*.{}", name.split_once('.')?.1));
+            let chosen = route_for(&name).or_else(wildcard);
             chosen.map_or(&[][..], |chosen| &chosen.server_names) == route.server_names
         });
         let own = || {
-            route
-                .server_names
-                .first()?
-                .replace('*', "everyhop-audit")
-                .try_into()
-                .ok()
+            let name = route.server_names.first()?;
+            name.replace('*', "everyhop-audit").try_into().ok()
         };
         given.cloned().or_else(own)
     }
@@ -144,29 +132,28 @@ mod tests {
             version: "0".into(),
             hops: Vec::new(),
         };
-        let reporter = Reporter {
+        let admin_report = AdminReport {
             audit,
             admin: &admin.parse().unwrap(),
             report,
         };
-        Some(reporter.leg(TO_BACKEND, &hop, None).server.ok()?.address)
+        let discovered = admin_report.discovered(TO_BACKEND, &hop, None);
+        Some(discovered.server.ok()?.address)
     }
 
     #[test]
     fn a_listener_on_every_interface_is_where_its_admin_endpoint_is() {
         for any in ["0.0.0.0:443", "[::]:443"] {
-            let found = probed(
-                &Audit::default(),
-                "proxy.test:9901",
-                Direction::Inbound,
-                any,
-            );
+            let audit = Audit::default();
+            let found = probed(&audit, "proxy.test:9901", Direction::Inbound, any);
             assert_eq!(found.unwrap(), "proxy.test:443");
         }
     }
 
     #[test]
     fn another_machines_loopback_is_reached_only_through_a_tunnel() {
+        let outbound =
+            |audit: &Audit, admin, target| probed(audit, admin, Direction::Outbound, target);
         let mut audit = Audit::default();
         for local in [
             "127.0.0.1:6379",
@@ -174,22 +161,14 @@ mod tests {
             "[::ffff:127.0.0.1]:1",
             "0.0.0.0:1",
         ] {
-            assert_eq!(
-                probed(&audit, "proxy.test:9901", Direction::Outbound, local),
-                None
-            );
-            assert!(probed(&audit, "localhost:9901", Direction::Outbound, local).is_some());
+            assert_eq!(outbound(&audit, "proxy.test:9901", local), None);
+            assert!(outbound(&audit, "localhost:9901", local).is_some());
         }
         audit.connect_to = vec![(
             "localhost:6379".parse().unwrap(),
             "[::1]:7000".parse().unwrap(),
         )];
-        let found = probed(
-            &audit,
-            "proxy.test:9901",
-            Direction::Outbound,
-            "localhost:6379",
-        );
+        let found = outbound(&audit, "proxy.test:9901", "localhost:6379");
         assert_eq!(found.unwrap(), "[::1]:7000");
     }
 }

@@ -1,4 +1,4 @@
-//! Whole handshakes: what a server presents and agrees on, and which clients it admits.
+//! Full handshakes: what a server presents and negotiates, and which clients it admits.
 
 use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -31,13 +31,13 @@ pub struct Handshake {
     pub failure: Option<String>,
 }
 
-/// What became of each kind of client.
+/// How the server treated each kind of client.
 #[derive(Debug)]
 pub struct Clients {
     pub anonymous: Admission,
     /// One with a self-signed certificate.
-    pub stranger: Admission,
-    /// One for each identity that the reviewer gave.
+    pub untrusted: Admission,
+    /// One for each identity given with `--cert`.
     pub given: Vec<Admission>,
 }
 
@@ -49,7 +49,7 @@ pub enum Admission {
     },
     /// It sent a TLS alert.
     Refused,
-    /// It closed without a reason.
+    /// It closed without an alert.
     Closed,
     Silent,
 }
@@ -57,18 +57,18 @@ pub enum Admission {
 /// One connection. TLS is driven by hand, because its state is evidence after a failure too.
 struct Attempt {
     tls: ClientConnection,
-    witness: Arc<Witness>,
+    recorder: Arc<Recorder>,
 }
 
-/// Notes what the server shows. It accepts any chain, so that a bad one can be described; the
+/// Records what the server sends. It accepts any chain, so that a bad one can be described; the
 /// chain is verified afterwards, and no probe sends anything secret.
 #[derive(Debug)]
-struct Witness {
+struct Recorder {
     algorithms: WebPkiSupportedAlgorithms,
     identity: Option<Arc<CertifiedKey>>,
     chain: OnceLock<Vec<CertificateDer<'static>>>,
-    holds_key: AtomicBool,
-    asked: AtomicBool,
+    signature_verified: AtomicBool,
+    certificate_requested: AtomicBool,
 }
 
 impl Server {
@@ -97,20 +97,23 @@ impl Server {
             attempt.close(&mut stream).await;
             Ok(())
         });
-        let error = result.await.unwrap_or_else(|late| Err(late.into())).err();
-        let witness = &attempt.witness;
-        let holds_key = witness.holds_key.load(Ordering::Relaxed);
+        let error = result
+            .await
+            .unwrap_or_else(|elapsed| Err(elapsed.into()))
+            .err();
+        let recorder = &attempt.recorder;
+        let signature_verified = recorder.signature_verified.load(Ordering::Relaxed);
         let handshake = Handshake {
-            chain: witness.chain.get().cloned().unwrap_or_default(),
-            negotiated: holds_key.then(|| Negotiated::of(&attempt.tls)),
-            asked_for_certificate: witness.asked.load(Ordering::Relaxed),
+            chain: recorder.chain.get().cloned().unwrap_or_default(),
+            negotiated: signature_verified.then(|| Negotiated::of(&attempt.tls)),
+            asked_for_certificate: recorder.certificate_requested.load(Ordering::Relaxed),
             failure: None,
         };
         (handshake, error)
     }
 
     pub(super) async fn clients(&self, identities: &[Identity]) -> Clients {
-        let stranger = async {
+        let untrusted = async {
             match untrusted_cert::self_signed(Vec::new()) {
                 Ok(identity) => self.admission(Some(identity)).await,
                 Err(_) => Admission::Silent,
@@ -120,23 +123,23 @@ impl Server {
             .iter()
             .map(|identity| self.admission(Some(identity.certified())));
         let given = futures_util::future::join_all(given);
-        let (anonymous, stranger, given) = tokio::join!(self.admission(None), stranger, given);
+        let (anonymous, untrusted, given) = tokio::join!(self.admission(None), untrusted, given);
         Clients {
             anonymous,
-            stranger,
+            untrusted,
             given,
         }
     }
 
-    /// A TLS 1.3 handshake ends for the client before the server has judged it, so only the
-    /// answer to a request shows that a client was let in.
+    /// A TLS 1.3 handshake ends for the client before the server has verified it, so only the
+    /// answer to a request shows that a client was admitted.
     async fn admission(&self, identity: Option<Arc<CertifiedKey>>) -> Admission {
         let Ok(mut attempt) = Attempt::new(self, identity, &[]) else {
             return Admission::Silent;
         };
         let exchange = timeout(self.timeout, async {
             let mut stream = attempt.connect(self).await?;
-            let reply = attempt.ask(&mut stream, self.request()).await?;
+            let reply = attempt.request(&mut stream, self.request()).await?;
             attempt.close(&mut stream).await;
             Ok(reply)
         });
@@ -145,7 +148,7 @@ impl Server {
             Ok(Ok(reply)) if !reply.is_empty() => Admission::Admitted {
                 http_status: http_status(&reply),
             },
-            _ if !attempt.witness.holds_key.load(Ordering::Relaxed) => Admission::Silent,
+            _ if !attempt.recorder.signature_verified.load(Ordering::Relaxed) => Admission::Silent,
             Ok(Err(error)) if alert(&error).is_some() => Admission::Refused,
             Ok(_) => Admission::Closed,
         }
@@ -165,21 +168,21 @@ impl Attempt {
         alpn: &[&str],
     ) -> Result<Self, Error> {
         let provider = Policy::default().provider();
-        let witness = Arc::new(Witness {
+        let recorder = Arc::new(Recorder {
             algorithms: provider.signature_verification_algorithms,
             identity,
             chain: OnceLock::new(),
-            holds_key: AtomicBool::new(false),
-            asked: AtomicBool::new(false),
+            signature_verified: AtomicBool::new(false),
+            certificate_requested: AtomicBool::new(false),
         });
         let mut config = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .dangerous()
-            .with_custom_certificate_verifier(witness.clone())
-            .with_client_cert_resolver(witness.clone());
+            .with_custom_certificate_verifier(recorder.clone())
+            .with_client_cert_resolver(recorder.clone());
         config.alpn_protocols = alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
         let tls = ClientConnection::new(Arc::new(config), server.name.clone())?;
-        Ok(Self { tls, witness })
+        Ok(Self { tls, recorder })
     }
 
     async fn connect(&mut self, server: &Server) -> io::Result<TcpStream> {
@@ -191,7 +194,7 @@ impl Attempt {
     }
 
     /// Returns the start of the reply, which is empty after a clean close.
-    async fn ask(&mut self, stream: &mut TcpStream, request: &[u8]) -> io::Result<Vec<u8>> {
+    async fn request(&mut self, stream: &mut TcpStream, request: &[u8]) -> io::Result<Vec<u8>> {
         self.tls.writer().write_all(request)?;
         let mut reply = [0; 64];
         loop {
@@ -208,7 +211,7 @@ impl Attempt {
         self.send(stream).await;
     }
 
-    /// Sends what is pending, then takes in one read.
+    /// Sends what is pending, then processes one read.
     async fn exchange(&mut self, stream: &mut TcpStream) -> io::Result<()> {
         self.send(stream).await;
         let mut buffer = [0; 4096];
@@ -237,7 +240,7 @@ fn alert(error: &io::Error) -> Option<AlertDescription> {
     }
 }
 
-impl ServerCertVerifier for Witness {
+impl ServerCertVerifier for Recorder {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -259,7 +262,7 @@ impl ServerCertVerifier for Witness {
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
         verify_tls12_signature(message, leaf, signed, &self.algorithms)
-            .inspect(|_| self.holds_key.store(true, Ordering::Relaxed))
+            .inspect(|_| self.signature_verified.store(true, Ordering::Relaxed))
     }
 
     fn verify_tls13_signature(
@@ -269,7 +272,7 @@ impl ServerCertVerifier for Witness {
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
         verify_tls13_signature(message, leaf, signed, &self.algorithms)
-            .inspect(|_| self.holds_key.store(true, Ordering::Relaxed))
+            .inspect(|_| self.signature_verified.store(true, Ordering::Relaxed))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -277,9 +280,9 @@ impl ServerCertVerifier for Witness {
     }
 }
 
-impl ResolvesClientCert for Witness {
+impl ResolvesClientCert for Recorder {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        self.asked.store(true, Ordering::Relaxed);
+        self.certificate_requested.store(true, Ordering::Relaxed);
         self.identity.clone()
     }
 

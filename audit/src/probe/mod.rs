@@ -1,4 +1,4 @@
-//! Gathers evidence about one server by connecting to it. Nothing is judged here.
+//! Gathers evidence about one server by connecting to it. `checks` evaluates it.
 
 mod handshake;
 mod hello;
@@ -22,7 +22,7 @@ pub use server::{Protocol, Server};
 const PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
-pub struct Evidence {
+pub struct ProbeResult {
     pub handshake: Handshake,
     pub plaintext: Plaintext,
     /// One for each of [`Version::ALL`].
@@ -33,7 +33,7 @@ pub struct Evidence {
 
 impl Server {
     /// The error says why no connection could be opened.
-    pub async fn probe(&self, identities: &[Identity]) -> Result<Evidence, String> {
+    pub async fn probe(&self, identities: &[Identity]) -> Result<ProbeResult, String> {
         let first = match timeout(self.timeout, self.dial()).await {
             Ok(connected) => connected.map_err(|error| error.to_string())?,
             Err(_) => return Err(format!("no connection within {:?}", self.timeout)),
@@ -46,33 +46,33 @@ impl Server {
             true => Some(self.clients(identities).await),
             false => None,
         };
-        let mut evidence = Evidence {
+        let mut result = ProbeResult {
             handshake,
             plaintext,
             scans,
             clients,
         };
-        if evidence.speaks_tls() {
-            self.confirm_refusals(&mut evidence).await;
+        if result.speaks_tls() {
+            self.confirm_refusals(&mut result).await;
         }
-        Ok(evidence)
+        Ok(result)
     }
 
-    /// A server at a limit of connections closes whatever it is sent. So a close counts as a
-    /// refusal only if it recurs with no other probe under way, and a sound hello is then answered.
-    async fn confirm_refusals(&self, evidence: &mut Evidence) {
-        for scan in evidence.scans.iter_mut().filter(|scan| scan.was_dropped) {
+    /// A server at its connection limit closes every new connection. So a close counts as a
+    /// refusal only if it recurs with no other probe under way, and a valid hello is then answered.
+    async fn confirm_refusals(&self, result: &mut ProbeResult) {
+        for scan in result.scans.iter_mut().filter(|scan| scan.was_dropped) {
             let again = self.scan(scan.version, PAUSE).await;
             if again.suites.len() >= scan.suites.len() {
                 *scan = again;
             }
         }
-        if evidence.plaintext.is_doubtful() {
+        if result.plaintext.is_inconclusive() {
             sleep(PAUSE).await;
-            evidence.plaintext = self.plaintext_in_full().await;
+            result.plaintext = self.plaintext_retry().await;
         }
-        let is_plaintext_dropped = evidence.plaintext == Plaintext::Dropped;
-        let mut dropped = evidence
+        let is_plaintext_dropped = result.plaintext == Plaintext::Dropped;
+        let mut dropped = result
             .scans
             .iter_mut()
             .filter(|scan| scan.was_dropped)
@@ -83,15 +83,15 @@ impl Server {
         sleep(PAUSE).await;
         if self.handshake().await.chain.is_empty() {
             dropped
-                .for_each(|scan| scan.interrupted = Some("it drops sound hellos too".to_owned()));
+                .for_each(|scan| scan.interrupted = Some("it drops valid hellos too".to_owned()));
             if is_plaintext_dropped {
-                evidence.plaintext = Plaintext::Silent;
+                result.plaintext = Plaintext::Silent;
             }
         }
     }
 }
 
-impl Evidence {
+impl ProbeResult {
     pub fn speaks_tls(&self) -> bool {
         !self.handshake.chain.is_empty() || self.scans.iter().any(|scan| !scan.suites.is_empty())
     }

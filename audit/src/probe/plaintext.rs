@@ -8,31 +8,30 @@ use super::hello;
 use super::server::{Protocol, Server, http_status};
 
 /// Room for an error page.
-const LONGEST_REPLY: u64 = 4096;
+const MAX_REPLY_BYTES: u64 = 4096;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Plaintext {
     /// With a TLS alert.
     Refused,
-    /// It closed without a word.
+    /// It closed without sending anything.
     Dropped,
-    /// With a status that servers use for "use HTTPS", and for other complaints too.
-    Rebuffed {
-        http_status: u16,
-        names_tls: bool,
-    },
+    /// With HTTP 400, 426 or 497, and a text that mentions HTTPS or TLS.
+    UseTls(u16),
+    /// With such a status and no such text, so perhaps for another reason.
+    HttpError(u16),
     Answered,
     Silent,
 }
 
 impl Server {
     pub(super) async fn plaintext(&self, stream: TcpStream) -> Plaintext {
-        self.ask_in_the_clear(stream, self.request()).await
+        self.send_plaintext(stream, self.request()).await
     }
 
-    /// A server that takes both TLS and plaintext may have turned the first request down only for
-    /// being HTTP/1.0, or for naming no host. This one is as a real client's.
-    pub(super) async fn plaintext_in_full(&self) -> Plaintext {
+    /// A server that accepts both TLS and plaintext may have refused the first request only for
+    /// being HTTP/1.0, or for having no `Host`. This one is an ordinary HTTP/1.1 request.
+    pub(super) async fn plaintext_retry(&self) -> Plaintext {
         let host = match self.name.to_str() {
             name if name.contains(':') => format!("[{name}]"),
             name => name.into_owned(),
@@ -43,16 +42,16 @@ impl Server {
             Protocol::Other => get.as_bytes(),
         };
         match timeout(self.timeout, self.dial()).await {
-            Ok(Ok(stream)) => self.ask_in_the_clear(stream, request).await,
+            Ok(Ok(stream)) => self.send_plaintext(stream, request).await,
             _ => Plaintext::Silent,
         }
     }
 
-    async fn ask_in_the_clear(&self, mut stream: TcpStream, request: &[u8]) -> Plaintext {
+    async fn send_plaintext(&self, mut stream: TcpStream, request: &[u8]) -> Plaintext {
         let mut reply = Vec::new();
         let exchange = async {
             stream.write_all(request).await?;
-            let mut stream = stream.take(LONGEST_REPLY);
+            let mut stream = stream.take(MAX_REPLY_BYTES);
             while stream.read_buf(&mut reply).await? > 0 && Plaintext::of(&reply).needs_more() {}
             std::io::Result::Ok(())
         };
@@ -70,9 +69,9 @@ impl Plaintext {
             (Some(&hello::ALERT), _) => Self::Refused,
             (_, Some(http_status @ (400 | 426 | 497))) => {
                 let text = String::from_utf8_lossy(reply);
-                Self::Rebuffed {
-                    http_status,
-                    names_tls: text.contains("HTTPS") || text.contains("TLS"),
+                match text.contains("HTTPS") || text.contains("TLS") {
+                    true => Self::UseTls(http_status),
+                    false => Self::HttpError(http_status),
                 }
             }
             _ => Self::Answered,
@@ -80,17 +79,11 @@ impl Plaintext {
     }
 
     fn needs_more(&self) -> bool {
-        matches!(
-            self,
-            Self::Rebuffed {
-                names_tls: false,
-                ..
-            }
-        )
+        matches!(self, Self::HttpError(_))
     }
 
-    /// Whether the server may have had another reason than the want of TLS.
-    pub(super) fn is_doubtful(&self) -> bool {
+    /// Whether the server may have had another reason than the lack of TLS.
+    pub(super) fn is_inconclusive(&self) -> bool {
         self.needs_more() || *self == Self::Dropped
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the suites that a server accepts: offer all, strike the one it picks, and repeat.
+//! Finds the suites that a server accepts: offer all, remove the one it picks, and repeat.
 
 use std::io;
 use std::time::Duration;
@@ -7,13 +7,13 @@ use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::hello::{self, Answer, Version};
+use super::hello::{self, Reply, Version};
 use super::server::Server;
 
 /// A scan takes one connection per suite, and at most this many timeouts in all.
 const TIMEOUTS_PER_SCAN: u32 = 6;
 /// Room for two records of the largest size.
-const LONGEST_ANSWER: usize = 40 << 10;
+const MAX_REPLY_BYTES: usize = 40 << 10;
 
 #[derive(Debug)]
 pub struct Scan {
@@ -30,7 +30,8 @@ impl Server {
     pub(super) async fn scan(&self, version: Version, pause: Duration) -> Scan {
         let end = Instant::now() + self.timeout * TIMEOUTS_PER_SCAN;
         let mut offer = version.suites();
-        let (mut suites, mut was_dropped) = (Vec::new(), false);
+        let mut suites = Vec::new();
+        let mut was_dropped = false;
         let interrupted = loop {
             sleep(pause).await;
             let deadline = end.min(Instant::now() + self.timeout);
@@ -41,8 +42,8 @@ impl Server {
                     was_dropped = true;
                     break None;
                 }
-                Ok(Ok(Some(Answer::NotTls))) => break Some("the answer was not TLS".to_owned()),
-                Ok(Ok(Some(Answer::Hello {
+                Ok(Ok(Some(Reply::NotTls))) => break Some("the answer was not TLS".to_owned()),
+                Ok(Ok(Some(Reply::Hello {
                     version: chosen,
                     suite,
                 }))) if chosen == version as u16 => {
@@ -64,7 +65,7 @@ impl Server {
     }
 
     /// `None` means that the server closed.
-    async fn offer(&self, version: Version, suites: &[u16]) -> io::Result<Option<Answer>> {
+    async fn offer(&self, version: Version, suites: &[u16]) -> io::Result<Option<Reply>> {
         let name = match &self.name {
             ServerName::DnsName(name) => Some(name.as_ref()),
             _ => None,
@@ -75,14 +76,14 @@ impl Server {
             .write_all(&hello::client_hello(version, suites, name, random))
             .await?;
         let mut bytes = Vec::with_capacity(4096);
-        while bytes.len() < LONGEST_ANSWER {
+        while bytes.len() < MAX_REPLY_BYTES {
             if let Ok(0) | Err(_) = stream.read_buf(&mut bytes).await {
                 return Ok(None);
             }
-            if let Some(answer) = hello::answer(&bytes) {
-                return Ok(Some(answer));
+            if let Some(reply) = hello::parse_reply(&bytes) {
+                return Ok(Some(reply));
             }
         }
-        Ok(Some(Answer::NotTls))
+        Ok(Some(Reply::NotTls))
     }
 }

@@ -19,7 +19,7 @@ pub fn of(hops: &[Hop]) -> Markup {
         let numbered = |number| {
             hops.iter()
                 .enumerate()
-                .filter(move |(_, hop)| hop.place.number == number)
+                .filter(move |(_, hop)| hop.id.number == number)
         };
         let all = numbers
             .iter()
@@ -36,13 +36,14 @@ fn draw(columns: &[Vec<(usize, &Hop)>]) -> Markup {
     let Some(rows) = columns.iter().map(Vec::len).max() else {
         return html! {};
     };
-    let (height, step) = (rows * ROW, ARROW_WIDTH + NODE_WIDTH);
+    let height = rows * ROW;
+    let step = ARROW_WIDTH + NODE_WIDTH;
     let width = ORIGIN_WIDTH + columns.len() * step + 2;
     let middle = |row: usize, of: usize| (height + (2 * row + 1) * ROW - of * ROW) / 2;
     html! {
         svg role="img" aria-label="The hops and their verdicts" width=(width) viewBox={ "-1 0 " (width) " " (height) } {
             rect y=((height - NODE_HEIGHT) / 2) width=(ORIGIN_WIDTH) height=(NODE_HEIGHT) rx="6" {}
-            text.role x=(ORIGIN_WIDTH / 2) y=(height / 2 + 5) { (columns[0][0].1.place.from) }
+            text.role x=(ORIGIN_WIDTH / 2) y=(height / 2 + 5) { (columns[0][0].1.id.from) }
             @for (at, column) in columns.iter().enumerate() {
                 @let left = ORIGIN_WIDTH + at * step;
                 @let sources = at.checked_sub(1).map_or(1, |before| columns[before].len());
@@ -60,18 +61,19 @@ fn draw(columns: &[Vec<(usize, &Hop)>]) -> Markup {
 }
 
 fn arrow_and_node(start: usize, x: usize, y: usize, anchor: usize, hop: &Hop) -> Markup {
-    let address = printable(&hop.place.address);
+    let address = printable(&hop.id.address);
     let label = match address.chars().count() > LABEL {
         true => address.chars().take(LABEL - 1).chain(['…']).collect(),
         false => address.clone(),
     };
-    let (centre, node_centre) = ((start + x) / 2, x + NODE_WIDTH / 2);
+    let centre = (start + x) / 2;
+    let node_centre = x + NODE_WIDTH / 2;
     html! {
         a.(hop.verdict) href={ "#hop-" (anchor) } {
             title { (address) }
             path.arrow d={ "M" (start) " " (y) "H" (x - 2) "m-8 -5l8 5l-8 5" } {}
             text.verdict x=(centre) y=(y - 9) {
-                @if let Some(number) = hop.place.number { "hop " (number) " " }
+                @if let Some(number) = hop.id.number { "hop " (number) " " }
                 (hop.verdict)
             }
             @if let Some(negotiated) = &hop.negotiated {
@@ -80,7 +82,7 @@ fn arrow_and_node(start: usize, x: usize, y: usize, anchor: usize, hop: &Hop) ->
                 }
             }
             rect x=(x) y=(y - NODE_HEIGHT / 2) width=(NODE_WIDTH) height=(NODE_HEIGHT) rx="6" {}
-            text.role x=(node_centre) y=(y - 4) { (hop.place.to) }
+            text.role x=(node_centre) y=(y - 4) { (hop.id.to) }
             text.small x=(node_centre) y=(y + 14) { (label) }
         }
     }

@@ -14,10 +14,10 @@ impl Report {
     pub fn html(&self) -> String {
         let body = html! {
             h1 { "TLS audit " (badge(self.verdict)) }
-            p.quiet { (self.headline()) " · " (self.time) " · " (self.tool) }
+            p.muted { (self.headline()) " · " (self.time) " · " (self.tool) }
             (diagram::of(&self.hops))
             h2 { "Hops" }
-            p.quiet {
+            p.muted {
                 b { "probed" } ": the audit saw it on a connection of its own. "
                 b { "reported" } ": a server's admin endpoint said so. "
                 b { "unknown" } ": neither. A note is no part of the verdict."
@@ -40,14 +40,14 @@ fn badge(verdict: Verdict) -> Markup {
 fn hop(at: usize, hop: &Hop) -> Markup {
     html! {
         section.(hop.verdict) #{ "hop-" (at) } {
-            h3 { (badge(hop.verdict)) " " (printable(&hop.place.to_string())) }
-            @if hop.negotiated.is_some() { p.agreed { (hop.agreed()) } }
+            h3 { (badge(hop.verdict)) " " (printable(&hop.id.to_string())) }
+            @if hop.negotiated.is_some() { p.negotiated { (hop.negotiated_text()) } }
             table.facts {
                 @for fact in &hop.facts {
                     tr {
                         td.outcome.(fact.outcome.as_str()) { (fact.outcome.as_str()) }
                         td { (printable(&fact.text)) }
-                        td.quiet.source { (fact.source.as_str()) }
+                        td.muted.source { (fact.source.as_str()) }
                     }
                 }
             }
@@ -66,11 +66,11 @@ fn certificates(title: &str, all: &[Certificate]) -> Markup {
                         td {
                             b { (printable(summary.label())) }
                             @if !summary.names.is_empty() { div { (printable(&summary.names.join(", "))) } }
-                            @if summary.issuer != summary.subject { div.quiet { "from " (printable(&summary.issuer)) } }
+                            @if summary.issuer != summary.subject { div.muted { "from " (printable(&summary.issuer)) } }
                             div.hex { "serial " (printable(&summary.serial)) }
                             div.hex { "sha256 " (printable(&summary.sha256)) }
                         }
-                        td.short { (printable(&summary.key)) div.quiet { (printable(&summary.signature)) } }
+                        td.short { (printable(&summary.key)) div.muted { (printable(&summary.signature)) } }
                         td.short { (day(summary.not_before)) br; (day(summary.not_after)) }
                         td { (uses(used)) }
                     }
@@ -102,7 +102,7 @@ fn suites(all: &[Suite]) -> Markup {
 fn uses(used: &[Use]) -> Markup {
     html! {
         @for Use { place, source } in used {
-            div { (printable(place)) @if *source != Source::Probed { span.quiet { " (" (source.as_str()) ")" } } }
+            div { (printable(place)) @if *source != Source::Probed { span.muted { " (" (source.as_str()) ")" } } }
         }
     }
 }

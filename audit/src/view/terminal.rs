@@ -5,16 +5,16 @@ use std::fmt;
 use certs::printable;
 
 use super::text::day;
-use crate::crypto_inventory::{Certificate, Inventory};
+use crate::crypto_inventory::{Certificate, CryptoInventory};
 use crate::fact::{Fact, Outcome, Source};
 use crate::report::{Hop, Report};
 
 const INDENT: &str = "       ";
-/// Of a fact, which leaves room for its source within 100 columns.
+/// The width of a fact, which leaves room for its source within 100 columns.
 const WIDTH: usize = 82;
 
 impl Report {
-    /// One line for each hop, and below it whatever denied it a pass.
+    /// One line for each hop, and below it each fact that failed or is unknown.
     pub fn summary(&self) -> String {
         let mut lines = Vec::new();
         for hop in &self.hops {
@@ -26,13 +26,13 @@ impl Report {
     }
 
     fn heading(&self, hop: &Hop) -> String {
-        let width = |hop: &Hop| hop.place.to_string().chars().count();
+        let width = |hop: &Hop| hop.id.to_string().chars().count();
         let width = self.hops.iter().map(width).max().unwrap_or(0).min(WIDTH);
         format!(
             "{:width$}   {}   {}",
-            hop.place.to_string(),
+            hop.id.to_string(),
             hop.verdict,
-            hop.agreed()
+            hop.negotiated_text()
         )
     }
 }
@@ -60,7 +60,7 @@ impl fmt::Display for Report {
     }
 }
 
-/// Facts that pass share lines. Each of the others has its own, and says how it came out.
+/// Facts that pass share lines. Each of the others has its own, and starts with its outcome.
 fn fact_lines<'a>(facts: impl Iterator<Item = &'a Fact>) -> Vec<String> {
     let mut rows: Vec<(String, Source, Outcome)> = Vec::new();
     for fact in facts {
@@ -87,28 +87,20 @@ fn fact_lines<'a>(facts: impl Iterator<Item = &'a Fact>) -> Vec<String> {
     lines
 }
 
-fn inventory_lines(inventory: &Inventory) -> Vec<String> {
+fn inventory_lines(inventory: &CryptoInventory) -> Vec<String> {
     let mut lines = Vec::new();
     let mut section = |title: &str, rows: Vec<String>| {
         if !rows.is_empty() {
-            lines.extend(
-                [title.to_owned()]
-                    .into_iter()
-                    .chain(rows)
-                    .chain([String::new()]),
-            );
+            lines.push(title.to_owned());
+            lines.extend(rows);
+            lines.push(String::new());
         }
     };
     let rows = |all: &[Certificate]| all.iter().flat_map(certificate_lines).collect();
     section("Certificates", rows(&inventory.certificates));
     section("Certificate authorities", rows(&inventory.authorities));
-    let width = inventory
-        .suites
-        .iter()
-        .map(|suite| suite.name.len())
-        .max()
-        .unwrap_or(0)
-        .min(WIDTH);
+    let widths = inventory.suites.iter().map(|suite| suite.name.len());
+    let width = widths.max().unwrap_or(0).min(WIDTH);
     let suites = inventory.suites.iter().map(|suite| {
         let mut hops: Vec<_> = suite
             .used

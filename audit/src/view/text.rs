@@ -19,7 +19,7 @@ impl Report {
 }
 
 impl Hop {
-    pub(super) fn agreed(&self) -> String {
+    pub(super) fn negotiated_text(&self) -> String {
         self.negotiated
             .as_ref()
             .map(ToString::to_string)

@@ -18,6 +18,8 @@ static NODES: Mutex<BTreeMap<Address, Weak<NodeMetrics>>> = Mutex::new(BTreeMap:
 
 pub struct Metrics {
     pub requests: IntCounterVec,
+    /// Looked up once, because a lookup takes a lock that all workers share.
+    pub requests_ok: IntCounter,
     pub computed: Histogram,
     pub delivered: Histogram,
     pub response_bytes: IntCounter,
@@ -67,9 +69,8 @@ impl Metrics {
             "status",
             "Requests by HTTP status, without health checks",
         );
-        // Published at zero, so that a rate sees the first request.
-        requests.with_label_values(&["200"]);
         Self {
+            requests_ok: requests.with_label_values(&["200"]),
             requests,
             computed: histogram(
                 "computed_seconds",
@@ -129,7 +130,7 @@ impl NodeMetrics {
         let opts = |name, help| Opts::new(full(name), help).const_label("node", node.to_string());
         let counter = |name, help| IntCounter::with_opts(opts(name, help));
         let connections = opts("redis_connections", "Workers that can read from the node");
-        let round_trip = opts("redis_round_trip_seconds", "Of the latest heartbeat");
+        let round_trip = opts("redis_round_trip_seconds", "The latest round trip");
         Ok(Self {
             connections: IntGauge::with_opts(connections)?,
             commands: counter("redis_commands_total", "Commands sent to the node")?,

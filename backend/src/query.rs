@@ -150,21 +150,31 @@ impl Names {
     fn push_list(&mut self, list: &str) -> Result<(), QueryError> {
         let count = memchr::memchr_iter(b',', list.as_bytes()).count() + 1;
         self.spans.reserve(count.min(self.limit));
-        self.text.reserve(list.len());
-        let mut names = list.split([',']);
-        names.try_for_each(|name| self.push(name.trim_matches(['\r', '\n'])))
+        let mut start = self.text.len();
+        self.text.extend_from_slice(list.as_bytes());
+        for item in list.as_bytes().split(|&byte| byte == b',') {
+            let is_break = |byte: &&u8| matches!(byte, b'\r' | b'\n');
+            let leading = item.iter().take_while(is_break).count();
+            let trailing = item[leading..].iter().rev().take_while(is_break).count();
+            self.push_span(start + leading, item.len() - leading - trailing)?;
+            start += item.len() + 1;
+        }
+        Ok(())
     }
 
     fn push(&mut self, name: &str) -> Result<(), QueryError> {
-        let Self { kind, limit, .. } = *self;
-        let start = self.text.len() as u32;
-        match name.len() {
-            0 => {}
-            length if length > MAX_NAME_BYTES => return Err(QueryError::TooLong { kind, length }),
-            _ if self.spans.len() == limit => return Err(QueryError::TooMany { kind, limit }),
-            length => self.spans.push(start..start + length as u32),
-        }
         self.text.extend_from_slice(name.as_bytes());
+        self.push_span(self.text.len() - name.len(), name.len())
+    }
+
+    fn push_span(&mut self, start: usize, length: usize) -> Result<(), QueryError> {
+        let Self { kind, limit, .. } = *self;
+        match length {
+            0 => {}
+            _ if length > MAX_NAME_BYTES => return Err(QueryError::TooLong { kind, length }),
+            _ if self.spans.len() == limit => return Err(QueryError::TooMany { kind, limit }),
+            _ => self.spans.push(start as u32..(start + length) as u32),
+        }
         Ok(())
     }
 

@@ -163,10 +163,13 @@ impl Drop for Exchange {
         metrics.computed.observe(computed);
         metrics.delivered.observe(delivered);
         metrics.response_bytes.inc_by(bytes as u64);
-        metrics
-            .requests
-            .with_label_values(&[itoa::Buffer::new().format(status)])
-            .inc();
+        match status {
+            200 => metrics.requests_ok.inc(),
+            _ => metrics
+                .requests
+                .with_label_values(&[status.to_string()])
+                .inc(),
+        }
         if let Some(cause) = cut_by {
             metrics.unfinished.with_label_values(&[cause]).inc();
         }

@@ -163,8 +163,9 @@ impl<'a> Reply<'a> {
 
     /// The fields and values of a flat map.
     pub fn pairs(&self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> + Clone + use<'a> {
-        let mut strings = self.strings();
-        std::iter::from_fn(move || strings.next().zip(strings.next()))
+        let raw = self.raw;
+        let pairs = self.strings.as_chunks().0.iter();
+        pairs.map(move |[field, value]| (&raw[field.clone()], &raw[value.clone()]))
     }
 
     /// The string that follows the string `name` in a map, such as the reply to `HELLO`.

@@ -2,7 +2,7 @@
 //!
 //! A request's [`Fetch`] asks its worker's [`Router`] for the `NodeConnection` of each SKU, and
 //! queues a read on that connection's `Pipeline`. The connection's task sends the reads of all
-//! requests together, and puts each reply into its `PendingRequest`, which wakes the `Fetch`.
+//! requests together, and puts each reply into its request's `ReplyBuffer`, which wakes the `Fetch`.
 //! All workers share one [`Deployment`].
 
 mod cache;

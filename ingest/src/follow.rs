@@ -74,7 +74,7 @@ pub async fn follow(
         }
         stopping.store(true, Ordering::Relaxed);
         sleep(DRAIN_TIMEOUT).await;
-        anyhow!("stopped while Redis was away")
+        anyhow!("stopped while Redis was unavailable")
     };
     let result = tokio::select! {
         result = applying => result,

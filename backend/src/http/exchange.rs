@@ -95,7 +95,7 @@ impl Exchange {
         self.reservation.borrow_mut().resize(bytes);
     }
 
-    pub fn set_query(&self, query: &Query) {
+    pub fn record_query(&self, query: &Query) {
         tracing::debug!(
             request = self.id,
             skus = query.sku_count(),
@@ -107,7 +107,7 @@ impl Exchange {
         self.reserve(query.heap_bytes());
     }
 
-    pub fn set_status(&self, status: StatusCode) {
+    pub fn record_status(&self, status: StatusCode) {
         if !self.is_health_check() {
             tracing::debug!(request = self.id, status = status.as_u16(), "responding");
         }

@@ -43,7 +43,7 @@ pub async fn respond(
     if head.method == Method::HEAD {
         omit_body(&mut response, &exchange);
     }
-    exchange.set_status(response.status());
+    exchange.record_status(response.status());
     response
 }
 
@@ -61,7 +61,7 @@ async fn inventory(
     let body_params = form::read(api, head, request_body, exchange).await?;
     let query = Query::parse(route.sku(), &[url_params, &body_params])?;
     drop(body_params);
-    exchange.set_query(&query);
+    exchange.record_query(&query);
 
     let mut answer = api.store.borrow().answer(query, exchange.id);
     let first = answer.next_chunk().await?;

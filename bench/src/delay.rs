@@ -1,4 +1,4 @@
-//! Network delay without root: a TCP relay that holds each byte for half a round trip.
+//! Network delay without root: a TCP relay that delays each byte by half a round trip.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};

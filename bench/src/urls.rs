@@ -60,7 +60,7 @@ pub async fn candidates(options: &Options, relay: &DelayRelay) -> Result<Candida
         } else if !answers.is_empty() && options.urls.expect.is_none() {
             request = Request::new(target.uri, Some(String::new()));
             candidates.warnings.push(format!(
-                "The answers of {label} vary, so its bodies were only checked to be complete. Name text that they hold with --expect."
+                "The answers of {label} vary, so its bodies were only checked to be complete. Name text that they contain with --expect."
             ));
         }
         candidates.all.push(Candidate {

@@ -31,7 +31,8 @@ fn main() {
     let (ours, proxys) = cpus.next().zip(cpus.next()).expect("two CPUs");
 
     run_on(ours);
-    let (pki, port) = (Pki::new(), Port::reserve());
+    let pki = Pki::new();
+    let port = Port::reserve();
     let identity = pki.leaf("proxy").rsa().issue();
     let (announce, echoing_threads) = mpsc::channel();
     let target = Target::tls(&pki.issue("target")).serve(move |mut stream| {
@@ -121,7 +122,8 @@ fn burst(addr: SocketAddr, clients: Vec<(rustls::ClientConnection, Vec<u8>)>) ->
 }
 
 fn ping_until(stream: &mut ClientStream, mut is_over: impl FnMut() -> bool) -> Vec<Duration> {
-    let (mut due, mut latencies) = (Instant::now(), Vec::new());
+    let mut due = Instant::now();
+    let mut latencies = Vec::new();
     while !is_over() {
         thread::sleep(due.saturating_duration_since(Instant::now()));
         assert!(stream.echoes());

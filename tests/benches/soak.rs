@@ -50,9 +50,11 @@ fn main() {
         target.addr()
     ));
     proxy.wait_until_ready();
-    let (addr, client) = (proxy.addr(), Client::new(&pki));
+    let addr = proxy.addr();
+    let client = Client::new(&pki);
     let sample = |when: &str| {
-        let (descriptors, memory) = (proxy.descriptors(), resident_bytes(proxy.pid()));
+        let descriptors = proxy.descriptors();
+        let memory = resident_bytes(proxy.pid());
         let mebibytes = memory as f64 / f64::from(1 << 20);
         println!("{when:<36}{descriptors:>7} descriptors{mebibytes:>9.1} MiB");
         (descriptors, mebibytes)

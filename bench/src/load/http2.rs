@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::failure::Failure;
 use super::request::{Body, ResponseInfo};
 
-/// Large enough that flow control never holds the server back.
+/// Large enough that flow control never limits the server.
 const WINDOW: u32 = 1 << 30;
 /// Under half the window even for a thousand streams.
 const RELEASE_EVERY: usize = 256 << 10;

@@ -6,8 +6,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use rustls::{AlertDescription, NamedGroup};
-use service::deadline::timeout;
 use service::{Client, Hello, Refusal, ServerTls, TrustWatch, gate};
+use tokio::time::timeout;
 
 use crate::config::Handling;
 use crate::config::args::Mode;

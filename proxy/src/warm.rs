@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use service::{Phase, change, deadline, phase};
+use service::{Phase, change, phase};
 use tokio::task::{AbortHandle, spawn_local};
 
 use crate::group::{Connector, Dial, Link, Target};
@@ -138,7 +138,7 @@ impl Pool {
             slot.link.replace(Some(link));
             tokio::select! {
                 () = poll_fn(|cx| slot.link.borrow_mut().as_mut().map_or(Poll::Pending, |link| poll_spoiled(link, cx))) => {}
-                () = deadline::sleep_until((Instant::now() + LIFE).into()) => {}
+                () = tokio::time::sleep(LIFE) => {}
                 () = change::until(|| (!self.is_current()).then_some(())) => {}
             }
             WARM.with_label_values(&["discarded"]).inc();

@@ -4,12 +4,10 @@
 
 pub mod change;
 mod client;
-pub mod deadline;
 pub mod fetch;
 pub mod gate;
 pub mod html;
 pub mod net;
-pub mod pace;
 mod process;
 mod settings;
 mod stream;

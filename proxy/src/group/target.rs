@@ -11,10 +11,9 @@ use certs::Verifier;
 use rustls::client::Resumption;
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, ClientConfig};
-use service::deadline::timeout_at;
 use service::hops::{Direction, Tally};
 use service::{Stream, TrustWatch};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::sessions::Sessions;
 use crate::config::TargetTls;

@@ -27,10 +27,6 @@ pub struct ProcessArgs {
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     pub threads: Option<usize>,
 
-    /// A worker that moves bulk data wakes at most this often, to save CPU; 0 turns that off
-    #[arg(long, value_name = "D", default_value = "200us", value_parser = gather)]
-    pub gather: Duration,
-
     /// Open client connections; more are reset [default: what the descriptor limit allows]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_connections: Option<u32>,
@@ -157,9 +153,4 @@ impl ProcessArgs {
     fn may_be_plain(&self, address: SocketAddr) -> bool {
         self.allow_plaintext_telemetry || address.ip().to_canonical().is_loopback()
     }
-}
-
-fn gather(text: &str) -> Result<Duration, String> {
-    let interval = Some(units::duration(text)?).filter(|found| *found <= Duration::from_millis(1));
-    interval.ok_or("the longest interval is 1ms".into())
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::runtime::Handle;
@@ -151,11 +150,7 @@ impl Bound {
         let (mut in_batch, mut is_failing) = (0, false);
         loop {
             socket.readable().await?;
-            let next = || match in_batch > 0 && self.is_drained() {
-                true => Err(ErrorKind::WouldBlock.into()),
-                false => self.accept(),
-            };
-            match socket.try_io(Interest::READABLE, next) {
+            match socket.try_io(Interest::READABLE, || self.accept()) {
                 Ok(accepted) => {
                     serve(accepted);
                     in_batch += 1;
@@ -179,12 +174,6 @@ impl Bound {
                 }
             }
         }
-    }
-
-    /// An accept that finds nobody builds a socket first, and costs several times as much as this.
-    fn is_drained(&self) -> bool {
-        let mut listener = [PollFd::new(&self.socket, PollFlags::IN)];
-        rustix::event::poll(&mut listener, Some(&Timespec::default())) == Ok(0)
     }
 
     fn accept(&self) -> io::Result<Accepted> {

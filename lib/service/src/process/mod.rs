@@ -20,7 +20,7 @@ use certs::CertLoader;
 use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
 
 use crate::hops::Hop;
-use crate::{Client, Door, Flags, Loader, change, log, pace, usage};
+use crate::{Client, Door, Flags, Loader, change, log, usage};
 pub use args::ProcessArgs;
 
 /// What the proxy and the backend each add to the shared life cycle.
@@ -194,7 +194,5 @@ fn load<S: Server>(
 fn runtime() -> std::io::Result<LocalRuntime> {
     Builder::new_current_thread()
         .enable_all()
-        .on_thread_park(pace::before_sleep)
-        .on_thread_unpark(pace::after_sleep)
         .build_local(LocalOptions::default())
 }

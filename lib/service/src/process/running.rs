@@ -168,17 +168,11 @@ impl<S: Server> Running<S> {
             .then(|| self.listeners.bind(&loaded.endpoints, Vec::new()))
             .transpose()?;
         self.server.reload(loaded.config).await?;
-        let fixed = |process: &ProcessArgs| {
-            (
-                process.threads,
-                process.gather,
-                process.log_level,
-                process.statsd.clone(),
-            )
-        };
+        let fixed =
+            |process: &ProcessArgs| (process.threads, process.log_level, process.statsd.clone());
         if fixed(&loaded.process) != fixed(&self.process) {
             warn!(
-                "threads, gather, log-level and statsd change at the next start or replacement (SIGUSR2)"
+                "threads, log-level and statsd change at the next start or replacement (SIGUSR2)"
             );
         }
         self.process = loaded.process;

@@ -3,7 +3,6 @@
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc as std_mpsc};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
@@ -39,8 +38,7 @@ impl Workers {
             },
         );
         grow_descriptor_table();
-        let workers = (0..process.threads())
-            .map(|number| Worker::start(server.clone(), number, process.gather));
+        let workers = (0..process.threads()).map(|number| Worker::start(server.clone(), number));
         Ok(Arc::new(Self(
             workers
                 .collect::<Result<_>>()
@@ -82,13 +80,12 @@ impl Workers {
 }
 
 impl Worker {
-    fn start<S: Server>(server: Arc<S>, number: usize, gather: Duration) -> Result<Self> {
+    fn start<S: Server>(server: Arc<S>, number: usize) -> Result<Self> {
         let (queue, mut incoming) = mpsc::unbounded_channel::<(Accepted, Place)>();
         let (started, outcome) = std_mpsc::channel();
         std::thread::Builder::new()
             .name(format!("worker-{number}"))
             .spawn(move || {
-                crate::pace::start(gather);
                 let runtime = match super::runtime() {
                     Ok(runtime) => runtime,
                     Err(error) => return drop(started.send(Err(error))),

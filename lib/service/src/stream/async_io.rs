@@ -66,7 +66,6 @@ impl AsyncWrite for Stream {
         let this = self.get_mut();
         ready!(this.poll_flush(cx))?;
         if this.session.is_none() {
-            this.turns.wrote();
             let written = ready!(Pin::new(&mut this.socket).poll_write_vectored(cx, parts));
             return Poll::Ready(written.inspect_err(|error| this.fail_writes(error.kind())));
         }

@@ -78,7 +78,6 @@ impl Pipe {
         if count == 0 {
             return;
         }
-        to.turns.wrote();
         match splice(
             &self.exit,
             None,

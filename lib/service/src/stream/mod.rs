@@ -24,7 +24,6 @@ use socket2::SockRef;
 use tokio::io::{AsyncWrite, Interest};
 use tokio::net::TcpStream;
 
-use crate::pace::Turns;
 use buffers::{LARGEST_READ, Output, with_input, with_output};
 use kept::Kept;
 use session::{Send, Session};
@@ -54,7 +53,6 @@ pub struct Stream {
     /// Whether the last read was long enough to be worth a splice next time.
     is_bulky: bool,
     is_finished: bool,
-    turns: Turns,
 }
 
 /// How a peer stopped sending.
@@ -88,7 +86,6 @@ impl Stream {
             write_failure: None,
             is_bulky: false,
             is_finished: false,
-            turns: Turns::default(),
         }
     }
 
@@ -119,7 +116,6 @@ impl Stream {
         })
     }
 
-    /// Reads a little and keeps it for whoever asks next. An end is kept too, and returns an error.
     pub fn poll_hold(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         if self.end.is_none() {
             let mut more = Vec::new();
@@ -220,7 +216,6 @@ impl Stream {
         self.end = Some(Box::new(match (result, self.write_failure) {
             (Ok(count @ 1..), _) => {
                 self.is_bulky = count >= 16 << 10;
-                self.turns.read(count);
                 return count;
             }
             (Err(error), _) => End::Broken(error),
@@ -232,7 +227,6 @@ impl Stream {
         0
     }
 
-    /// Turns wire bytes into application bytes, and returns how many of those it delivered.
     fn decode(&mut self, input: &mut [u8], mut deliver: impl FnMut(&[u8])) -> usize {
         let Some(session) = &mut self.session else {
             deliver(input);
@@ -266,7 +260,6 @@ impl Stream {
         });
     }
 
-    /// Turns application bytes into wire bytes.
     fn encode(&mut self, send: Send, output: &mut Output) {
         match (&mut self.session, send) {
             _ if self.write_failure.is_some() => {}
@@ -287,7 +280,6 @@ impl Stream {
         if wire.is_empty() || self.write_failure.is_some() {
             return;
         }
-        self.turns.wrote();
         if self.unsent.is_empty() {
             let flags = if self.is_finished {
                 WITH_FIN

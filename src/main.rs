@@ -10,6 +10,7 @@ mod manual;
 mod proxy;
 mod scale;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -62,7 +63,8 @@ fn main() -> ExitCode {
         Command::Manual(args) => manual::pages(args, Cli::command()),
     };
     result.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        // `eprintln!` would panic on a full disk.
+        let _ = writeln!(std::io::stderr(), "error: {error:#}");
         service::exit_code(&error)
     })
 }

@@ -1,18 +1,19 @@
 //! `everyhop backend` as a server: its flags, its configuration, and each worker's part.
 
 use std::cell::{Cell, RefCell};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use arc_swap::ArcSwap;
+use certs::Stamp;
 use everyhop_redis::{Dialer, RedisArgs};
-use inventory::{Catalogue, FileArgs, Inventory, Skipped};
-use service::hops::{Direction, Hop, Tally};
+use inventory::{Catalogue, FileArgs, Inventory};
+use service::hops::{Direction, HandshakeCounter, Hop};
 use service::{
-    Client, Door, Endpoint, ListenArgs, Loader, Phase, ProcessArgs, Refusal, Server, change, units,
+    Acceptor, Client, ListenArgs, ListenerId, Loader, ProcessArgs, Refusal, Server, change, units,
 };
 use tokio::sync::SetOnce;
 
@@ -62,20 +63,27 @@ pub struct Args {
 }
 
 pub struct Config {
-    door: Arc<Door>,
+    acceptor: Arc<Acceptor>,
     drain_timeout: Duration,
     limits: Limits,
     source: Source,
 }
 
 enum Source {
-    Embedded(Arc<Catalogue>, Skipped),
+    Embedded(Arc<EmbeddedFile>),
     Redis(Arc<Deployment>),
+}
+
+/// The `--inventory` file, and what it was read with.
+struct EmbeddedFile {
+    catalogue: Arc<Catalogue>,
+    stamp: Stamp,
+    columns: FileArgs,
 }
 
 pub struct Backend {
     config: ArcSwap<Config>,
-    tally: Tally,
+    handshakes: HandshakeCounter,
 }
 
 pub struct Worker {
@@ -90,34 +98,33 @@ impl Server for Backend {
     type Config = Config;
     type Worker = Worker;
 
-    fn load(args: Args, loader: &mut Loader, _running: Option<&Self>) -> Result<Config> {
-        let door = Door::load(&args.listener, "default", loader)?;
+    fn load(args: Args, loader: &mut Loader, running: Option<&Self>) -> Result<Config> {
+        let acceptor = Acceptor::load(&args.listener, "default", loader)?;
         Ok(Config {
-            door: door.into(),
+            acceptor: acceptor.into(),
             drain_timeout: args.process.drain_timeout,
             limits: args.limits,
-            source: Source::load(&args, loader)?,
+            source: Source::load(&args, loader, running)?,
         })
     }
 
-    fn endpoints(config: &Config) -> Vec<Endpoint> {
-        vec![config.door.endpoint.clone()]
+    fn listeners(config: &Config) -> Vec<ListenerId> {
+        vec![config.acceptor.id.clone()]
     }
 
-    async fn start(config: Config) -> Result<Self> {
+    async fn start(config: Config) -> Self {
         LazyLock::force(&METRICS);
         config.begin(None);
-        Ok(Self {
+        Self {
             config: ArcSwap::from_pointee(config),
-            tally: Tally::new(Direction::Inbound),
-        })
+            handshakes: HandshakeCounter::new(Direction::Inbound),
+        }
     }
 
     /// Every reload dials Redis afresh, so no connection outlives the trust or password it had.
-    async fn reload(&self, config: Config) -> Result<()> {
+    async fn reload(&self, config: Config) {
         config.begin(Some(&self.config.load()));
         self.config.store(Arc::new(config));
-        Ok(())
     }
 
     fn worker(self: Arc<Self>) -> Worker {
@@ -130,26 +137,25 @@ impl Server for Backend {
         Worker { backend: self, api }
     }
 
-    async fn serve(worker: Rc<Worker>, mut client: Client) {
+    async fn serve(worker: &Worker, client: &mut Client) {
         let backend = &worker.backend;
-        let door = backend.config.load().door.clone();
+        let acceptor = backend.config.load().acceptor.clone();
         let protocols = ["h2", "http/1.1", "http/1.0"];
-        let watch = match Box::pin(door.admit(&mut client, &protocols, &backend.tally)).await {
-            Ok(watch) => watch,
-            Err(refusal) => return note_refusal(&client, &refusal),
+        let trust = match Box::pin(acceptor.admit(client, &protocols, &backend.handshakes)).await {
+            Ok(trust) => trust,
+            Err(refusal) => return record_refusal(client, &refusal),
         };
-        drop(door);
+        drop(acceptor);
         let chain = client.stream.peer_chain().to_vec();
         let drain = SetOnce::new();
-        let untrusted = Door::watch_client(watch, client.address, &chain, &drain, || {
+        let must_reset = Acceptor::watch_client(trust, client.address, &chain, &drain, || {
             let config = backend.config.load();
-            (Some(config.door.clone()), config.drain_timeout)
+            (Some(config.acceptor.clone()), config.drain_timeout)
         });
         tokio::select! {
             biased;
-            () = untrusted => {}
-            () = http::serve(&worker.api, &mut client, &drain) => return,
-            () = Phase::Stopping.reached() => {}
+            () = must_reset => {}
+            () = http::serve(&worker.api, client, &drain) => return,
         }
         client.stream.reset_on_close();
     }
@@ -163,7 +169,7 @@ impl Server for Backend {
 
     fn hops(&self) -> Vec<Hop> {
         let config = self.config.load();
-        let mut hops = vec![config.door.hop(&self.tally)];
+        let mut hops = vec![config.acceptor.hop(&self.handshakes)];
         if let Source::Redis(deployment) = &config.source {
             hops.extend(deployment.hops());
         }
@@ -192,22 +198,13 @@ impl Config {
                 deployment.start(Some(previous))
             }
             (Source::Redis(deployment), _) => deployment.start(None),
-            (Source::Embedded(catalogue, skipped), _) => {
-                tracing::info!(
-                    skus = catalogue.skus().len(),
-                    records = catalogue.records(),
-                    rows_without_sku = skipped.blank_sku,
-                    rows_without_quantity = skipped.blank_quantity,
-                    repeated_rows = skipped.repeated,
-                    "serving the embedded store"
-                );
-            }
+            (Source::Embedded(_), _) => {}
         }
     }
 }
 
 impl Source {
-    fn load(args: &Args, loader: &mut Loader) -> Result<Self> {
+    fn load(args: &Args, loader: &mut Loader, running: Option<&Backend>) -> Result<Self> {
         match (&args.inventory, args.redis.redis.is_empty()) {
             (None, true) => bail!(
                 "there is no store; add --redis URL, or --inventory FILE to serve a file from memory"
@@ -220,9 +217,18 @@ impl Source {
                     path != "-",
                     "--inventory needs a file, which a reload can read again"
                 );
-                loader.certs.files.watch(path);
-                let Inventory { catalogue, skipped } = inventory::read(path, &args.columns)?;
-                Ok(Self::Embedded(Arc::new(catalogue), skipped))
+                let stamp = loader.certs.files.watch(path);
+                let running = running.map(|backend| backend.config.load_full());
+                match running.as_ref().map(|config| &config.source) {
+                    Some(Self::Embedded(file))
+                        if file.stamp == stamp && file.columns == args.columns =>
+                    {
+                        Ok(Self::Embedded(file.clone()))
+                    }
+                    _ => Ok(Self::Embedded(
+                        EmbeddedFile::read(path, stamp, &args.columns)?.into(),
+                    )),
+                }
             }
             (None, false) => {
                 let dialer =
@@ -240,18 +246,40 @@ impl Source {
     /// Call it on the worker that will use the store.
     fn open(&self) -> Store {
         match self {
-            Self::Embedded(catalogue, _) => Store::Embedded(catalogue.clone()),
+            Self::Embedded(file) => Store::Embedded(file.catalogue.clone()),
             Self::Redis(deployment) => Store::Redis(Router::start(deployment.clone())),
         }
     }
 }
 
-fn note_refusal(client: &Client, refusal: &Refusal) {
+impl EmbeddedFile {
+    fn read(path: &Path, stamp: Stamp, columns: &FileArgs) -> Result<Self> {
+        let Inventory { catalogue, skipped } = inventory::read(path, columns)?;
+        tracing::info!(
+            skus = catalogue.skus().len(),
+            records = catalogue.records(),
+            rows_without_sku = skipped.blank_sku,
+            rows_without_quantity = skipped.blank_quantity,
+            repeated_rows = skipped.repeated,
+            "serving the embedded store"
+        );
+        Ok(Self {
+            catalogue: catalogue.into(),
+            stamp,
+            columns: columns.clone(),
+        })
+    }
+}
+
+fn record_refusal(client: &Client, refusal: &Refusal) {
     METRICS
         .refused_clients
         .with_label_values(&[refusal.outcome()])
         .inc();
-    if !matches!(refusal, Refusal::Probe | Refusal::Shed) {
+    if !matches!(
+        refusal,
+        Refusal::Probe | Refusal::QueueFull | Refusal::BufferBudget
+    ) {
         tracing::warn!(client = %client.address, outcome = refusal.outcome(), error = %refusal, "refused a client");
     }
 }

@@ -2,7 +2,9 @@
 
 use std::io;
 
-use rustls::{AlertDescription, CertificateError, Error, InvalidMessage, PeerIncompatible};
+use rustls::{
+    AlertDescription, CertificateError, Error, InvalidMessage, PeerIncompatible, PeerMisbehaved,
+};
 
 use crate::rejection::{Reason, Rejection};
 
@@ -19,7 +21,8 @@ pub fn explain(error: &Error, ca_flag: &str, name_flag: Option<&str>) -> String 
         Error::InvalidMessage(
             InvalidMessage::InvalidContentType | InvalidMessage::UnknownProtocolVersion,
         ) => "does not speak TLS on this port; check the port, and turn its TLS on".into(),
-        Error::InvalidMessage(InvalidMessage::InvalidServerName) => {
+        Error::InvalidMessage(InvalidMessage::InvalidServerName)
+        | Error::PeerMisbehaved(PeerMisbehaved::ServerNameMustContainOneHostName) => {
             "sent a server name that is not a host name, as when it includes a port; \
              have it send the bare name"
                 .into()
@@ -35,9 +38,11 @@ pub fn explain(error: &Error, ca_flag: &str, name_flag: Option<&str>) -> String 
         Error::DecryptError | Error::PeerSentOversizedRecord => {
             "sent a damaged TLS record; look for a device on the path that changes traffic".into()
         }
-        Error::EncryptError => "has had all the records that one TLS 1.2 session may carry; \
+        Error::EncryptError => {
+            "reached the limit of 2^24 records that one TLS 1.2 session may carry; \
              use TLS 1.3, which renews its keys"
-            .into(),
+                .into()
+        }
         Error::InvalidMessage(_)
         | Error::InappropriateMessage { .. }
         | Error::InappropriateHandshakeMessage { .. }

@@ -23,7 +23,10 @@ pub struct Files {
 
 /// The state of each file at one moment. A rewrite, a rename and a symlink swap all change it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Stamps(Vec<Option<[i64; 4]>>);
+pub struct Stamps(Vec<Stamp>);
+
+/// A file's inode, size and time of change, if it exists.
+pub type Stamp = Option<[i64; 4]>;
 
 /// When a loaded certificate, CA or CRL stops being valid.
 #[derive(Clone, Debug)]
@@ -39,9 +42,11 @@ pub struct Expiry {
 impl Files {
     /// Call this before reading a file by other means, so that a write during the read counts as
     /// a change.
-    pub fn watch(&mut self, path: &Path) {
-        self.when_read.0.push(stamp(path));
+    pub fn watch(&mut self, path: &Path) -> Stamp {
+        let stamp = stamp(path);
+        self.when_read.0.push(stamp);
         self.paths.push(path.to_owned());
+        stamp
     }
 
     pub fn read(&mut self, path: &Path) -> Result<Vec<u8>> {
@@ -101,7 +106,7 @@ fn is_transient(error: &io::Error) -> bool {
     !matches!(error.kind(), IsADirectory | NotFound | PermissionDenied)
 }
 
-fn stamp(path: &Path) -> Option<[i64; 4]> {
+fn stamp(path: &Path) -> Stamp {
     let file = fs::metadata(path).ok()?;
     Some([
         file.ino() as i64,

@@ -30,6 +30,8 @@ pub struct CertLoader {
     pub faults: BTreeSet<String>,
     pub warnings: BTreeSet<String>,
     identities: HashMap<(PathBuf, PathBuf, Purpose), Cached<Option<Identity>>>,
+    /// The pair that each owner presents, for when new settings name a bad one.
+    presented: HashMap<String, Cached<Option<Identity>>>,
     ca_files: HashMap<PathBuf, Cached<Vec<Arc<Certificate>>>>,
     crl_files: HashMap<PathBuf, Cached<Vec<Arc<Crl>>>>,
     stores: HashMap<TrustFiles, (Weak<TrustStore>, Findings)>,
@@ -106,21 +108,31 @@ impl CertLoader {
     pub fn commit_load(&mut self) {
         let current = self.load_number + 1;
         self.identities.retain(|_, file| file.read_in == current);
+        self.presented.retain(|_, owner| owner.read_in == current);
         self.ca_files.retain(|_, file| file.read_in == current);
         self.crl_files.retain(|_, file| file.read_in == current);
     }
 
-    /// Fails only if the pair has never been usable.
-    pub fn identity(&mut self, cert: &Path, key: &Path, purpose: Purpose) -> Result<Identity> {
+    /// Fails only if neither these files nor `owner` have had a usable pair.
+    pub fn identity(
+        &mut self,
+        owner: &str,
+        cert: &Path,
+        key: &Path,
+        purpose: Purpose,
+    ) -> Result<Identity> {
         let cached = self.identities.entry((cert.into(), key.into(), purpose));
         let cached = cached.or_default();
-        if cached.is_first_read(self.load_number) {
+        if cached.begin_read(self.load_number) {
             match Identity::load(&mut self.files, cert, key, purpose) {
                 Ok(identity) => cached.last_good = Some(identity),
                 Err(fault) => cached.fault = Some(format!("{fault:#}")),
             }
         }
-        let Some(identity) = cached.last_good.clone() else {
+        let presented = self.presented.entry(owner.to_owned()).or_default();
+        presented.begin_read(self.load_number);
+        presented.last_good = cached.last_good.clone().or(presented.last_good.take());
+        let Some(identity) = presented.last_good.clone() else {
             bail!(cached.fault.clone().unwrap_or_default());
         };
         let chain_fault = identity.check_whole_chain(purpose).err().map(|rejection| {
@@ -207,8 +219,8 @@ impl Trust {
 }
 
 impl<T> Cached<T> {
-    /// A file is read once in each load, however many routes name it.
-    fn is_first_read(&mut self, load_number: u64) -> bool {
+    /// False if this load has read it already, as when several routes name one file.
+    fn begin_read(&mut self, load_number: u64) -> bool {
         let is_first = std::mem::replace(&mut self.read_in, load_number + 1) != load_number + 1;
         self.fault.take_if(|_| is_first);
         is_first
@@ -222,7 +234,7 @@ impl<T> Cached<T> {
         load_number: u64,
         parse: fn(&[u8], &Path, &mut T) -> Result<()>,
     ) {
-        if !self.is_first_read(load_number) {
+        if !self.begin_read(load_number) {
             return;
         }
         let result = files.read(path).and_then(|bytes| {

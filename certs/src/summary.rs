@@ -81,6 +81,17 @@ impl Summary {
             .collect()
     }
 
+    pub fn spiffe_id(&self) -> Option<&str> {
+        let mut names = self.names.iter().map(String::as_str);
+        names.find(|name| name.starts_with("spiffe://"))
+    }
+
+    /// Who its holder is. A subject without a common name, such as SPIRE's, is shared by many.
+    pub fn identity(&self) -> &str {
+        let first_name = self.names.first().filter(|_| self.common_name.is_none());
+        (self.spiffe_id()).unwrap_or(first_name.unwrap_or(&self.subject))
+    }
+
     /// The subject, or the first name where the subject is empty, as in SPIFFE certificates.
     pub fn label(&self) -> &str {
         match self.names.first() {

@@ -1,136 +1,152 @@
-//! A connection's life: open both hops, relay, close, and record how it went.
+//! A connection whose two hops are open.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
-use std::rc::Rc;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
 
 use certs::Purpose;
-use service::{Client, Phase, Stream, TrustWatch, Verdict, change, phase};
-use tokio::time::{Instant, Sleep};
+use service::{Client, Phase, phase};
+use tokio::time::{Instant, sleep, sleep_until};
+use transport::{Stream, TrustWatch, Verdict};
 
-use crate::group::Connected;
-use crate::opening::Opening;
-use crate::record::{Outcome, Record, Side};
-use crate::relay::{Relay, deliver};
-use crate::server::Worker;
+use crate::group::TargetConnection;
+use crate::listener::Route;
+use crate::outcome::{Outcome, Side};
+use crate::relay::Relay;
+use crate::routing::Routing;
 
-/// What a connection has once both hops are ready.
-pub(crate) struct Open {
-    pub(crate) target: Connected,
-    pub(crate) client: TrustWatch,
+/// Before a reset, how long a peer may go without acknowledging any of what was sent to it.
+const FLUSH_STALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) struct Connection {
+    pub(crate) target: TargetConnection,
+    client_trust: TrustWatch,
     /// For the client, and for the target.
-    pub(crate) is_untrusted: [bool; 2],
-    pub(crate) relay: Relay,
+    is_untrusted: [bool; 2],
+    relay: Relay,
 }
 
-/// Every idle connection holds this future, so its rare steps are boxed. A word more would move
-/// its task from the allocator's blocks of 768 bytes to those of 896.
-#[expect(
-    clippy::manual_async_fn,
-    reason = "an async fn would keep a second copy of the client"
-)]
-pub(crate) fn serve(worker: Rc<Worker>, mut client: Client) -> impl Future<Output = ()> {
-    async move {
-        let mut seen = change::count();
-        let Some(listener) = worker.listener(&client.listener) else {
-            return;
-        };
-        let mut record = Record::new(listener);
-        let mut open = match Box::pin(Opening::new(&worker, &mut client, &mut record).run()).await {
-            Ok(open) => open,
-            Err(outcome) => return record.finish(&client, None, &outcome),
-        };
-        let outcome = loop {
-            let timer = pin!(open.relay.timer());
-            let relay = open.relay(&mut client.stream, timer);
-            if let Some(outcome) = change::unless_after(seen, relay).await {
-                break outcome;
-            }
-            seen = change::count();
-            if let Some(outcome) = Box::pin(open.review(&worker, &client, &record)).await {
-                break outcome;
-            }
-        };
-        if !matches!(outcome, Outcome::Closed) {
-            Box::pin(open.abort(&mut client, &outcome)).await;
+impl Connection {
+    pub(crate) fn new(
+        route: Arc<Route>,
+        client_trust: TrustWatch,
+        target: TargetConnection,
+    ) -> Self {
+        Self {
+            target,
+            client_trust,
+            is_untrusted: [false; 2],
+            relay: Relay::new(route),
         }
-        record.finish(&client, Some(&open), &outcome);
     }
-}
 
-impl Open {
-    fn relay(
-        &mut self,
-        client: &mut Stream,
-        mut timer: Pin<&mut Sleep>,
-    ) -> impl Future<Output = Outcome> {
-        poll_fn(move |cx| {
-            let ends = [&mut *client, &mut self.target.link.stream];
-            self.relay.poll(cx, ends, timer.as_mut())
+    /// From the client, and from the target.
+    pub(crate) fn bytes(&self) -> [u64; 2] {
+        self.relay.bytes()
+    }
+
+    /// Moves bytes until the connection ends. It can be cancelled and called again.
+    pub(crate) async fn relay(&mut self, client: &mut Client) -> Outcome {
+        let mut timer = pin!(sleep_until(self.relay.next_deadline()));
+        poll_fn(|cx| {
+            self.relay
+                .poll(cx, client, &mut self.target.stream, timer.as_mut())
         })
+        .await
     }
 
-    /// Whether the process, the target and both peers' certificates still allow this connection.
-    async fn review(
+    /// Fails if the process is stopping, the target has drained or a peer is revoked. A peer that
+    /// is no longer trusted for another reason starts the drain timeout.
+    pub(crate) async fn check_still_allowed(
         &mut self,
-        worker: &Worker,
+        routing: &Routing,
         client: &Client,
-        record: &Record,
-    ) -> Option<Outcome> {
-        let Connected { link, target, .. } = &mut self.target;
+        server_name: Option<&str>,
+    ) -> Result<(), Outcome> {
+        let TargetConnection {
+            stream,
+            trust,
+            target,
+            ..
+        } = &mut self.target;
         if phase() == Phase::Stopping || target.is_drained() {
-            return Some(Outcome::Drained);
+            return Err(Outcome::Drained);
         }
-        let route = record.route.as_ref()?;
-        let required = worker.client_trust(&client.listener, record.server_name.as_deref(), route);
-        let of_client = (self
-            .client
-            .review(client.stream.peer_chain(), Purpose::Client, required))
-        .await;
-        let connector = link.stream.tls().and(target.connector());
-        let required = connector.map(|it| it.settings.client.servers.clone());
-        let of_target = (link
-            .trust
-            .review(link.stream.peer_chain(), Purpose::Server, required))
-        .await;
+        let route = self.relay.route.clone();
+        let required = routing.client_trust(&client.listener, server_name, &route);
+        let chain = client.stream.peer_chain();
+        let of_client = self
+            .client_trust
+            .reverify(chain, Purpose::Client, required)
+            .await;
+        let connector = target.connector().filter(|_| stream.is_tls());
+        let required = connector.map(|it| it.tls.servers.clone());
+        let of_target = trust
+            .reverify(stream.peer_chain(), Purpose::Server, required)
+            .await;
 
         for (side, verdict) in [(Side::Client, of_client), (Side::Target, of_target)] {
+            let is_untrusted = &mut self.is_untrusted[side as usize];
             match verdict {
-                None => {}
-                Some(Verdict::Revoked) => return Some(Outcome::Revoked(side)),
-                Some(Verdict::Trusted) => self.is_untrusted[side as usize] = false,
-                Some(Verdict::Untrusted(_)) if self.is_untrusted[side as usize] => {}
-                Some(Verdict::Untrusted(error)) => {
-                    self.is_untrusted[side as usize] = true;
-                    let peer = ["client", "target"][side as usize];
+                Some(Verdict::Revoked) => return Err(Outcome::Revoked(side)),
+                Some(Verdict::Trusted) => *is_untrusted = false,
+                Some(Verdict::Untrusted(error)) if !*is_untrusted => {
+                    *is_untrusted = true;
+                    let peer = side.name();
                     tracing::warn!(client = %client.address, target = %target.address, error, "draining a {peer} that is no longer trusted");
                 }
+                Some(Verdict::Untrusted(_)) | None => {}
             }
         }
-        let drain_timeout = route.group.config.load().drain_timeout;
-        let deadline = self
-            .relay
-            .drain_deadline
-            .unwrap_or(Instant::now() + drain_timeout);
-        self.relay.drain_deadline = self.is_untrusted.contains(&true).then_some(deadline);
-        None
+        self.relay.drain_deadline = self.is_untrusted.contains(&true).then(|| {
+            let from_now = Instant::now() + route.group.config.load().drain_timeout;
+            self.relay.drain_deadline.unwrap_or(from_now)
+        });
+        Ok(())
     }
 
-    /// Resets both sides, after the surviving one has what was read for it.
-    async fn abort(&mut self, client: &mut Client, outcome: &Outcome) {
-        let (client, target) = (&mut client.stream, &mut self.target.link.stream);
+    /// After anything but a clean end, resets both sides. First, a side that is still there gets
+    /// what was read for it.
+    pub(crate) async fn close(&mut self, client: &mut Client, outcome: &Outcome) {
+        let client = &mut client.stream;
+        let target = &mut self.target.stream;
         match outcome {
-            // It has crossed as a truncation already.
-            Outcome::Truncated(_) if client.tls().is_some() && target.tls().is_some() => return,
+            Outcome::Closed => return,
+            // The relay has passed it on as a truncation.
+            Outcome::Truncated(_) if client.is_tls() && target.is_tls() => return,
             Outcome::Truncated(Side::Client) | Outcome::Reset(Side::Client, _) => {
-                deliver(target).await
+                wait_until_acked(target).await
             }
             Outcome::Truncated(Side::Target) | Outcome::Reset(Side::Target, _) => {
-                deliver(client).await
+                wait_until_acked(client).await
+            }
+            Outcome::RecordLimit(..) => {
+                _ = tokio::join!(wait_until_acked(client), wait_until_acked(target))
             }
             _ => {}
         }
         client.reset_on_close();
         target.reset_on_close();
+    }
+}
+
+/// A reset discards what the peer has not acknowledged, and no event says when it has.
+async fn wait_until_acked(stream: &mut Stream) {
+    let mut least_unacked = usize::MAX;
+    let mut last_progress = Instant::now();
+    let mut pause = Duration::from_millis(1);
+    while last_progress.elapsed() < FLUSH_STALL_TIMEOUT {
+        let _ = poll_fn(|cx| Poll::Ready(stream.poll_flush(cx))).await;
+        match stream.unacked() {
+            0 => return,
+            unacked if unacked < least_unacked => {
+                least_unacked = unacked;
+                last_progress = Instant::now();
+            }
+            _ => pause = (pause * 2).min(Duration::from_millis(100)),
+        }
+        sleep(pause).await;
     }
 }

@@ -1,16 +1,17 @@
-//! The Layer-4 proxy. Start with `connection.rs`, which tells a connection's life.
+//! The Layer-4 proxy. Start with `serve.rs`, which has a connection's whole life.
 
+mod access_log;
 mod config;
 mod connection;
 mod group;
-mod header;
 mod listener;
 mod metrics;
 mod opening;
-mod record;
+mod outcome;
 mod relay;
+mod routing;
+mod serve;
 mod server;
-mod warm;
 
 pub use config::args::Args;
 pub use server::Proxy;

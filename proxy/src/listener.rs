@@ -1,27 +1,28 @@
 //! A listener and its routes, as one load configured them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use prometheus::IntCounter;
-use service::hops::{Direction, Hop, Tally, Transport};
-use service::{Endpoint, ServerTls};
+use service::ListenerId;
+use service::hops::{self, Direction, HandshakeCounter, Hop, Transport};
+use transport::ServerTls;
 
 use crate::config::args::Mode;
-use crate::config::{Handling, ListenerConfig, Names, RouteConfig, RouteSettings};
+use crate::config::{Handling, ListenerConfig, RouteConfig, RouteSettings, ServerNames};
 use crate::group::Group;
 use crate::metrics::ListenerMetrics;
 
 pub(crate) struct Listener {
-    pub(crate) endpoint: Endpoint,
-    pub(crate) believed: Vec<IpNet>,
+    pub(crate) id: ListenerId,
+    pub(crate) trusted_proxies: Vec<IpNet>,
     pub(crate) handshake_timeout: Duration,
     pub(crate) has_access_log: bool,
     pub(crate) metrics: ListenerMetrics,
     pub(crate) routes: Vec<Result<Arc<Route>, UnavailableRoute>>,
-    names: Names,
+    names: ServerNames,
 }
 
 /// A route that refuses its clients, because its files have a fault.
@@ -36,7 +37,7 @@ pub(crate) struct Route {
     pub(crate) settings: Arc<RouteSettings>,
     pub(crate) handling: Handling<ServerTls>,
     pub(crate) group: Arc<Group>,
-    pub(crate) tally: Arc<Tally>,
+    pub(crate) handshakes: Arc<HandshakeCounter>,
     /// The listener's counts of bytes from the client, and from the target.
     pub(crate) bytes: [IntCounter; 2],
 }
@@ -45,16 +46,15 @@ impl Listener {
     /// Counts carry over from `previous`, the same listener before a reload.
     pub(crate) fn new(
         config: ListenerConfig,
-        groups: &HashMap<String, Arc<Group>>,
-        has_access_log: bool,
+        groups: &BTreeMap<String, Arc<Group>>,
         previous: Option<&Self>,
     ) -> Self {
-        let metrics = ListenerMetrics::new(&config.endpoint.name);
-        let tallies: HashMap<_, _> = (previous.iter().flat_map(|old| old.routes.iter().flatten()))
+        let metrics = ListenerMetrics::new(&config.id.name);
+        let counters: HashMap<_, _> = (previous.iter().flat_map(|old| old.routes.iter().flatten()))
             .map(|old| {
                 (
                     (old.server_names.clone(), old.handling.mode().name()),
-                    &old.tally,
+                    &old.handshakes,
                 )
             })
             .collect();
@@ -70,11 +70,13 @@ impl Listener {
                 mode,
                 fault,
             })?;
-            let tally = tallies.get(&(server_names.clone(), mode.name()));
+            let handshakes = counters.get(&(server_names.clone(), mode.name()));
             Ok(Arc::new(Route {
                 group: groups[&settings.group.name].clone(),
-                tally: tally
-                    .map_or_else(|| Tally::new(Direction::Inbound).into(), |&old| old.clone()),
+                handshakes: handshakes.map_or_else(
+                    || HandshakeCounter::new(Direction::Inbound).into(),
+                    |&old| old.clone(),
+                ),
                 bytes: metrics.bytes.clone(),
                 server_names,
                 settings,
@@ -82,16 +84,17 @@ impl Listener {
             }))
         };
         let ListenerConfig {
-            endpoint,
-            believed,
+            id,
+            trusted_proxies,
             handshake_timeout,
+            has_access_log,
             routes,
             names,
         } = config;
         let routes = routes.into_iter().map(route).collect();
         Self {
-            endpoint,
-            believed,
+            id,
+            trusted_proxies,
             handshake_timeout,
             has_access_log,
             metrics,
@@ -112,30 +115,30 @@ impl Listener {
         matches!(self.route(None), Some(Ok(route)) if route.handling.relays_any_tcp())
     }
 
-    /// Where the hello decides nothing, a target may speak before the client does.
+    /// If the hello cannot change the route, it is not waited for, so a target may speak first.
     pub(crate) fn needs_hello(&self) -> bool {
         !(self.relays_any_tcp() && self.names.has_only_default())
     }
 
     pub(crate) fn hops(&self) -> impl Iterator<Item = Hop> {
-        let hop = |transport, tally: &Tally| Hop {
-            listener: Some(self.endpoint.name.clone()),
-            proxy_protocol: !self.believed.is_empty(),
-            ..Hop::new(Direction::Inbound, self.endpoint.address, transport, tally)
+        let hop = |transport, handshakes: &HandshakeCounter| Hop {
+            listener: Some(self.id.name.clone()),
+            proxy_protocol: !self.trusted_proxies.is_empty(),
+            ..Hop::new(Direction::Inbound, self.id.address, transport, handshakes)
         };
         self.routes.iter().map(move |route| match route {
             Ok(route) => Hop {
                 group: Some(route.group.name.clone()),
                 mode: Some(route.handling.mode().name().into()),
                 server_names: route.server_names.clone(),
-                policy: route.handling.tls().map(ServerTls::report),
-                ..hop(route.transport(), &route.tally)
+                policy: route.handling.tls().map(hops::Policy::of_server),
+                ..hop(route.transport(), &route.handshakes)
             },
             Err(route) => Hop {
                 mode: Some(route.mode.name().into()),
                 server_names: route.server_names.clone(),
                 error: Some(route.fault.clone()),
-                ..hop(Transport::Tls, &Tally::new(Direction::Inbound))
+                ..hop(Transport::Tls, &HandshakeCounter::new(Direction::Inbound))
             },
         })
     }

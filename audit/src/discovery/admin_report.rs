@@ -118,14 +118,19 @@ impl AdminReport<'_> {
 
 #[cfg(test)]
 mod tests {
-    use service::hops::Tally;
+    use service::hops::HandshakeCounter;
 
     use super::*;
     use crate::discovery::hop::TO_BACKEND;
 
     /// Where a hop that a server reports would be probed.
     fn probed(audit: &Audit, admin: &str, direction: Direction, address: &str) -> Option<String> {
-        let hop = hops::Hop::new(direction, address, Transport::Tls, &Tally::new(direction));
+        let hop = hops::Hop::new(
+            direction,
+            address,
+            Transport::Tls,
+            &HandshakeCounter::new(direction),
+        );
         let report = hops::Report {
             format: 1,
             role: "proxy".into(),

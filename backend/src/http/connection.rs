@@ -10,10 +10,11 @@ use futures_util::FutureExt;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use service::{Client, Phase, Stream};
+use service::Client;
 use tokio::io::{AsyncWriteExt, copy, sink};
 use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
+use transport::Stream;
 
 use super::api::{Api, Limits};
 use super::io::{ClientIo, Protocol};
@@ -31,11 +32,12 @@ const LINGER: Duration = Duration::from_secs(1);
 /// The connection must be reset, so that no client takes a partial response for a whole one.
 struct Aborted;
 
-/// Setting `drain` ends this connection as a drain of the process would.
+/// Setting `drain` ends the connection gracefully, after the requests that it has begun.
 pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
     let stream = &mut client.stream;
     let connection = Rc::new(Connection {
         client: client.address,
+        proxy_header: client.proxy_header.take(),
         state: Default::default(),
     });
     let limits = api.limits.get();
@@ -95,22 +97,22 @@ pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
 /// Discards input for a while. Data that arrives on a closed socket causes a reset, and the client
 /// would lose the end of its response.
 async fn linger(stream: &mut Stream) {
-    while timeout(LINGER, copy(stream, &mut sink())).await.is_err() && stream.undelivered() > 0 {}
+    while timeout(LINGER, copy(stream, &mut sink())).await.is_err() && stream.unacked() > 0 {}
 }
 
 /// ALPN decides. Without it, a client that knows we speak HTTP/2 opens with its preface.
 async fn detect_protocol(stream: &mut Stream) -> Protocol {
     const PREFACE: &[u8] = b"PRI * ";
-    if let Some(protocol) = stream.tls().and_then(|tls| tls.alpn_protocol()) {
+    if let Some(protocol) = stream.alpn() {
         return match protocol {
             b"h2" => Protocol::Http2,
             _ => Protocol::Http1,
         };
     }
-    while stream.held().len() < PREFACE.len()
-        && poll_fn(|context| stream.poll_hold(context)).await.is_ok()
+    while stream.peeked().len() < PREFACE.len()
+        && poll_fn(|context| stream.poll_peek(context)).await.is_ok()
     {}
-    match stream.held().get(..PREFACE.len()) {
+    match stream.peeked().get(..PREFACE.len()) {
         Some(PREFACE) => Protocol::Http2,
         _ => Protocol::Http1,
     }
@@ -196,7 +198,6 @@ async fn wait_for_drain(
     };
     tokio::select! {
         biased;
-        () = Phase::Closing.reached() => {}
         _ = drain.wait() => {}
         () = max_age => {}
     }

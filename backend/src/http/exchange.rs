@@ -174,8 +174,11 @@ impl Drop for Exchange {
             metrics.unfinished.with_label_values(&[cause]).inc();
         }
         if let Some((method, uri, version)) = &self.request_line {
+            let proxy_header = self.connection.proxy_header.as_deref();
             tracing::info!(
                 client = %self.connection.client,
+                vpc_endpoint_id = proxy_header.and_then(|it| it.vpc_endpoint_id.as_deref()),
+                proxy_tlvs = proxy_header.and_then(|it| it.tlvs.as_deref()),
                 method = method.as_str(),
                 path = log_path(uri),
                 protocol = ?version,

@@ -5,8 +5,8 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use service::Stream;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use transport::Stream;
 
 use super::state::ConnectionState;
 use crate::budget::Reservation;
@@ -63,7 +63,7 @@ impl<'a> ClientIo<'a> {
 
     /// Bytes that were written and that the client has not acknowledged.
     pub fn unacked(&self) -> usize {
-        self.stream.borrow().undelivered()
+        self.stream.borrow().unacked()
     }
 
     fn poll_write_out(&self, bytes: &mut Vec<u8>, context: &mut Context) -> Poll<io::Result<()>> {
@@ -142,6 +142,6 @@ impl AsyncWrite for &ClientIo<'_> {
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.poll_send(context))?;
-        self.stream.borrow_mut().poll_finish(context, true)
+        self.stream.borrow_mut().poll_close(context)
     }
 }

@@ -19,6 +19,7 @@ const LONG_SEND_QUEUE: usize = 32 << 10;
 /// Shared by the connection's task and its requests.
 pub struct Connection {
     pub client: SocketAddr,
+    pub proxy_header: Option<Box<transport::proxy_protocol::Header>>,
     pub state: RefCell<ConnectionState>,
 }
 

@@ -1,7 +1,6 @@
 //! Where a Redis node is, and what a `--redis` URL says.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -40,10 +39,7 @@ impl Address {
     pub fn is_local(&self) -> bool {
         match self {
             Self::Unix(_) => true,
-            Self::Tcp { host, .. } => match host.parse::<IpAddr>() {
-                Ok(ip) => ip.to_canonical().is_loopback(),
-                Err(_) => host.eq_ignore_ascii_case("localhost"),
-            },
+            Self::Tcp { host, .. } => transport::net::is_loopback(host),
         }
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use certs::CertLoader;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, RedisConnectionInfo};
-use service::hops::{Direction, Hop, Tally, Transport};
+use service::hops::{Direction, HandshakeCounter, Hop, Policy, Transport};
 use tokio::net::UnixStream;
 
 use crate::address::{Address, Seed};
@@ -27,7 +27,7 @@ pub struct Dialer {
     tls: Option<Tls>,
     allow_plaintext: bool,
     /// One for each node that has been reached.
-    tallies: Mutex<HashMap<Address, Arc<Tally>>>,
+    handshakes: Mutex<HashMap<Address, Arc<HandshakeCounter>>>,
     /// Why the last attempt to reach a node failed, until one succeeds.
     last_errors: Mutex<HashMap<Address, String>>,
 }
@@ -70,7 +70,7 @@ impl Dialer {
             tls: first.is_tls.then(|| Tls::load(args, certs)).transpose()?,
             seeds: seeds.into_iter().map(|seed| seed.address).collect(),
             allow_plaintext,
-            tallies: Mutex::default(),
+            handshakes: Mutex::default(),
             last_errors: Mutex::default(),
         };
         dialer
@@ -133,23 +133,26 @@ impl Dialer {
             Address::Tcp { host, port } => (host.as_str(), *port),
         };
         self.check_plaintext(address, address.is_local())?;
-        let tcp = service::net::dial((host, port))
+        let tcp = transport::net::dial((host, port))
             .await
             .with_context(unreachable)?;
-        self.check_plaintext(address, tcp.peer_addr()?.ip().to_canonical().is_loopback())?;
+        self.check_plaintext(
+            address,
+            transport::net::is_loopback(&tcp.peer_addr()?.ip().to_string()),
+        )?;
         let Some(tls) = &self.tls else {
-            self.tally(address);
+            self.handshakes_with(address);
             return Ok(Box::new(tcp));
         };
         let connected = tls.connect(tcp, host).await;
         let stream =
             connected.map_err(|error| anyhow!("Redis at {address} {}", explain(&error)))?;
-        self.tally(address).record(&stream.stream);
+        self.handshakes_with(address).record(&stream.stream);
         Ok(Box::new(stream))
     }
 
     pub fn has_reached(&self, address: &Address) -> bool {
-        self.tallies().contains_key(address)
+        self.handshakes().contains_key(address)
     }
 
     /// What `/hops` says of a node in this `role`.
@@ -165,12 +168,12 @@ impl Dialer {
             server_name,
             state: Some(role.to_owned()),
             error: self.last_errors().get(address).cloned(),
-            policy: self.tls.as_ref().map(|tls| tls.client.report()),
+            policy: self.tls.as_ref().map(|tls| Policy::of_client(&tls.client)),
             ..Hop::new(
                 Direction::Outbound,
                 address,
                 transport,
-                &self.tally(address),
+                &self.handshakes_with(address),
             )
         }
     }
@@ -207,15 +210,17 @@ impl Dialer {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn tally(&self, address: &Address) -> Arc<Tally> {
-        self.tallies()
+    fn handshakes_with(&self, address: &Address) -> Arc<HandshakeCounter> {
+        self.handshakes()
             .entry(address.clone())
-            .or_insert_with(|| Tally::new(Direction::Outbound).into())
+            .or_insert_with(|| HandshakeCounter::new(Direction::Outbound).into())
             .clone()
     }
 
-    fn tallies(&self) -> MutexGuard<'_, HashMap<Address, Arc<Tally>>> {
-        self.tallies.lock().unwrap_or_else(PoisonError::into_inner)
+    fn handshakes(&self) -> MutexGuard<'_, HashMap<Address, Arc<HandshakeCounter>>> {
+        self.handshakes
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn check_plaintext(&self, address: &Address, is_local: bool) -> Result<()> {

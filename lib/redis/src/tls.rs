@@ -2,19 +2,22 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use anyhow::{Context as _, Result};
 use certs::{CertLoader, Policy, Purpose, TrustFiles};
-use rustls::pki_types::ServerName;
-use service::{ClientTls, ClientTlsSettings, KeyPairFiles, Stream, TrustWatch, Verdict};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use transport::{
+    ClientTls, ClientTlsSettings, Connector, KeyPairFiles, Resumption, ServerName, Stream,
+    TrustWatch, Verdict,
+};
 
 use crate::args::RedisArgs;
 
 pub struct Tls {
-    pub client: ClientTls,
+    pub client: Arc<ClientTls>,
     name: Option<String>,
 }
 
@@ -36,7 +39,7 @@ impl Tls {
                 crls: args.redis_crl.clone(),
                 ca_flag: "--redis-ca",
             },
-            key_pair: KeyPairFiles::new(&args.redis_cert, &args.redis_key, "--redis-")?,
+            key_pair: KeyPairFiles::new(&args.redis_cert, &args.redis_key, "--redis-", "Redis")?,
         };
         let client = settings.load(certs)?;
         Ok(Self { client, name })
@@ -50,11 +53,11 @@ impl Tls {
     pub async fn connect(&self, socket: TcpStream, host: &str) -> io::Result<TlsStream> {
         let name =
             ServerName::try_from(self.name_for(host).to_owned()).map_err(io::Error::other)?;
-        let (config, verifier) = self.client.config();
+        let connector = Connector::new(&self.client, name);
         let mut stream = Stream::new(socket);
-        let handshake = stream.connect_tls(config.into(), name, Vec::new()).await;
-        handshake.map_err(|error| verifier.add_evidence(error))?;
-        let trust = TrustWatch::new(&self.client.servers, verifier.trust());
+        let trust = connector
+            .connect(&mut stream, &[], Resumption::Never)
+            .await?;
         Ok(TlsStream {
             stream,
             trust,
@@ -90,8 +93,8 @@ impl AsyncWrite for TlsStream {
             trust,
             verdict,
         } = self.get_mut();
-        if *verdict == Verdict::Trusted && trust.is_outdated(None) {
-            *verdict = trust.verify_again(stream.peer_chain(), Purpose::Server);
+        if *verdict == Verdict::Trusted && trust.is_outdated() {
+            *verdict = trust.verify(stream.peer_chain(), Purpose::Server);
         }
         if *verdict != Verdict::Trusted {
             let why = "its certificate is no longer trusted";

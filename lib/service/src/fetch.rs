@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use url::{Position, Url};
 
-const LARGEST_BODY: usize = 64 << 20;
+const MAX_BODY_SIZE: usize = 64 << 20;
 
 /// Returns the answer whatever its status, and follows no redirect. `tls` serves `https` URLs.
 pub async fn get(
@@ -31,7 +31,7 @@ pub async fn get(
         .trim_matches(['[', ']']);
     let exchange = async {
         let port = url.port_or_known_default().context("the URL has no port")?;
-        let socket = crate::net::dial((host, port)).await?;
+        let socket = transport::net::dial((host, port)).await?;
         let response = match (url.scheme(), tls) {
             ("http", _) => get_over(socket, authority, path).await?,
             ("https", Some(config)) => {
@@ -45,7 +45,7 @@ pub async fn get(
             (scheme, _) => bail!("{scheme}:// cannot be used here"),
         };
         let (head, body) = response.into_parts();
-        let body = Limited::new(body, LARGEST_BODY)
+        let body = Limited::new(body, MAX_BODY_SIZE)
             .collect()
             .await
             .map_err(|error| anyhow!(error))?;

@@ -1,27 +1,31 @@
-//! What the proxy and the backend share: settings, listeners, TLS streams, drain, logs and metrics.
+//! A server's life, for the proxy and the backend: settings, listeners, admission, reload, drain,
+//! the admin endpoint and telemetry.
 //!
 //! A server implements [`Server`] and hands itself to [`run`].
 
+mod acceptor;
+mod admin;
+mod admission;
 pub mod change;
 mod client;
 pub mod fetch;
-pub mod gate;
 pub mod html;
-pub mod net;
+mod phase;
 mod process;
+mod process_args;
+mod server;
 mod settings;
-mod stream;
 mod telemetry;
-mod tls;
+pub mod units;
 mod usage;
 
-pub use client::{Client, Hello, Refusal};
-pub use process::{Endpoint, Phase, ProcessArgs, Server, phase, run};
-pub use settings::{Flags, Loader, Table, units};
-pub use stream::{End, Received, Stream};
+pub use acceptor::{Acceptor, ListenArgs};
+pub use admission::{Admission, Refusal};
+pub use client::{Client, ListenerId};
+pub use phase::{Phase, phase};
+pub use process::run;
+pub use process_args::ProcessArgs;
+pub use server::Server;
+pub use settings::{Flags, Loader, Table};
 pub use telemetry::{hops, log, metrics};
-pub use tls::{
-    ClientTls, ClientTlsSettings, Door, KeyPairFiles, ListenArgs, ServerTls, ServerTlsSettings,
-    TrustWatch, Verdict,
-};
 pub use usage::{exit_code, usage};

@@ -41,8 +41,8 @@ pub(super) fn refuse_bypasses(routes: &[Route]) -> Result<()> {
                          leads to it too, {how}; give both the same client-ca and client-crl, or \
                          separate targets, or set allow-weaker-access = true on the second if \
                          that is meant",
-                        strict.0.place,
-                        weak.0.place
+                        strict.0.location,
+                        weak.0.location
                     );
                 }
             }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use certs::{KeyExchange, Version};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, ValueEnum, value_parser};
-use rustls::pki_types::ServerName;
 use service::units::{duration, positive_duration};
 use service::{ListenArgs, ProcessArgs};
+use transport::ServerName;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use certs::{Policy, TrustFiles, Version};
-use rustls::pki_types::ServerName;
-use service::{ClientTls, ClientTlsSettings, KeyPairFiles, Loader};
+use service::Loader;
+use transport::{ClientTls, ClientTlsSettings, KeyPairFiles};
 
 use super::args::{CheckKind, GroupArgs, Mode};
 
@@ -29,16 +29,9 @@ pub(crate) struct GroupConfig {
     pub(crate) modes: Vec<Mode>,
     pub(crate) allows_plaintext: bool,
     /// Present if a route re-encrypts, or the check uses TLS.
-    pub(crate) tls: Option<Arc<TargetTls>>,
+    pub(crate) tls: Option<Arc<ClientTls>>,
     pub(crate) check: Check,
     pub(crate) drain_timeout: Duration,
-}
-
-/// Sessions and warm connections outlive a reload only while this stays equal.
-#[derive(PartialEq)]
-pub(crate) struct TargetTls {
-    pub(crate) client: ClientTls,
-    pub(crate) name: Option<ServerName<'static>>,
 }
 
 pub(crate) enum Check {
@@ -99,7 +92,7 @@ impl GroupSettings {
             args: self.args.clone(),
             modes: usage.modes.clone(),
             allows_plaintext: usage.allows_plaintext,
-            tls: self.load_tls(usage, loader)?.map(Arc::new),
+            tls: self.load_tls(usage, loader)?,
             check: self.check(usage)?,
             drain_timeout,
         })
@@ -109,14 +102,10 @@ impl GroupSettings {
         &self,
         usage: &GroupUse,
         loader: &mut Loader,
-    ) -> Result<Option<TargetTls>> {
-        let Some(settings) = self.tls(usage)? else {
-            return Ok(None);
-        };
-        Ok(Some(TargetTls {
-            client: settings.load(loader.certs)?,
-            name: self.args.target_name.clone(),
-        }))
+    ) -> Result<Option<Arc<ClientTls>>> {
+        self.tls(usage)?
+            .map(|tls| tls.load(loader.certs))
+            .transpose()
     }
 
     /// Present if a route re-encrypts, or the check uses TLS.
@@ -136,7 +125,12 @@ impl GroupSettings {
                 crls: args.target_crl.clone(),
                 ca_flag: "--target-ca",
             },
-            key_pair: KeyPairFiles::new(&args.target_cert, &args.target_key, "--target-")?,
+            key_pair: KeyPairFiles::new(
+                &args.target_cert,
+                &args.target_key,
+                "--target-",
+                &self.name,
+            )?,
         }))
     }
 

@@ -3,17 +3,17 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
-use rustls::pki_types::DnsName;
+use transport::DnsName;
 
 /// An exact name wins, then the longest wildcard, then the default. `*.example.com` stands for any
 /// number of labels before `.example.com`, and not for `example.com` itself.
-pub(crate) struct Names {
+pub(crate) struct ServerNames {
     /// A wildcard is kept as its suffix, with the dot.
     routes: HashMap<String, usize>,
     default: Option<usize>,
 }
 
-impl Names {
+impl ServerNames {
     /// Takes each route's names. The route with none is the default.
     pub(super) fn new<'a>(routes: impl Iterator<Item = &'a [String]>) -> Result<Self> {
         let mut names = Self {
@@ -59,12 +59,12 @@ impl Names {
 mod tests {
     use super::*;
 
-    fn names(routes: &[&[&str]]) -> Result<Names> {
+    fn names(routes: &[&[&str]]) -> Result<ServerNames> {
         let routes: Vec<Vec<String>> = routes
             .iter()
             .map(|r| r.iter().map(|n| n.to_string()).collect())
             .collect();
-        Names::new(routes.iter().map(Vec::as_slice))
+        ServerNames::new(routes.iter().map(Vec::as_slice))
     }
 
     #[test]

@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use certs::TrustFiles;
-use service::{Loader, ServerTls, ServerTlsSettings};
+use service::Loader;
+use transport::{ServerTls, ServerTlsSettings};
 
 use super::args::Mode;
 use super::group::{GroupSettings, GroupUse};
 
 pub(crate) struct RouteSettings {
     /// Where it is in the file, for messages.
-    pub(super) place: String,
+    pub(super) location: String,
     pub(crate) handling: Handling<ServerTlsSettings>,
     pub(crate) idle_timeout: Duration,
     pub(crate) group: Arc<GroupSettings>,
@@ -25,7 +26,7 @@ pub(crate) struct RouteSettings {
 pub(crate) enum Handling<Tls> {
     Passthrough { allows_plaintext: bool },
     Reencrypt { tls: Tls },
-    Offload { tls: Tls, protocols: Vec<Vec<u8>> },
+    Offload { tls: Tls, alpn: Vec<Vec<u8>> },
 }
 
 impl RouteSettings {
@@ -65,11 +66,11 @@ impl Handling<ServerTlsSettings> {
         Ok(match self {
             &Self::Passthrough { allows_plaintext } => Handling::Passthrough { allows_plaintext },
             Self::Reencrypt { tls } => Handling::Reencrypt {
-                tls: tls.load(listener, loader)?,
+                tls: loader.server_tls(tls, listener)?,
             },
-            Self::Offload { tls, protocols } => Handling::Offload {
-                tls: tls.load(listener, loader)?,
-                protocols: protocols.clone(),
+            Self::Offload { tls, alpn } => Handling::Offload {
+                tls: loader.server_tls(tls, listener)?,
+                alpn: alpn.clone(),
             },
         })
     }

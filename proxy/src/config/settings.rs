@@ -7,12 +7,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use certs::Version;
 use ipnet::IpNet;
-use service::{Endpoint, Loader, ServerTlsSettings, Table};
+use service::{ListenerId, Loader, Table};
 use tracing::warn;
+use transport::ServerTlsSettings;
 
 use super::args::{GroupArgs, ListenerArgs, Mode, TableArgs};
 use super::group::GroupSettings;
-use super::names::Names;
+use super::names::ServerNames;
 use super::route::{Handling, RouteSettings, by_group, group_use};
 
 /// The name of the listener, and of the target group, that flags describe.
@@ -31,12 +32,12 @@ pub(super) struct Settings {
 }
 
 pub(super) struct ListenerSettings {
-    pub(super) endpoint: Endpoint,
-    pub(super) believed: Vec<IpNet>,
+    pub(super) id: ListenerId,
+    pub(super) trusted_proxies: Vec<IpNet>,
     pub(super) handshake_timeout: Duration,
     /// Each with its server names, of which the default route has none.
     pub(super) routes: Vec<(Vec<String>, Arc<RouteSettings>)>,
-    pub(super) names: Names,
+    pub(super) names: ServerNames,
 }
 
 struct Parser<'a> {
@@ -76,7 +77,7 @@ impl Settings {
         }
         for table in &tables {
             let listener = parser.listener(table, None);
-            listeners.push(listener.map_err(|error| within(table.place(), error))?);
+            listeners.push(listener.map_err(|error| within(table.location(), error))?);
         }
 
         let routes = listeners.iter().flat_map(|listener| &listener.routes);
@@ -113,20 +114,20 @@ impl Parser<'_> {
             .listen
             .map(|address| address.to_string())
             .unwrap_or_default();
-        let endpoint = args
+        let id = args
             .listen
-            .endpoint(name.or(own.name.as_deref()).unwrap_or(&address))?;
+            .id(name.or(own.name.as_deref()).unwrap_or(&address))?;
 
         let mut routes = Vec::new();
         let groups_before = self.groups.len();
         for route in table.list("route")? {
             routes.push(
-                self.named_route(&route, table, &endpoint.name)
-                    .map_err(|e| within(route.place(), e))?,
+                self.named_route(&route, table, &id.name)
+                    .map_err(|e| within(route.location(), e))?,
             );
         }
         if routes.is_empty() || own.group.is_some() || !args.targets.target.is_empty() {
-            routes.push(self.route(&[table], &endpoint.name, Vec::new())?);
+            routes.push(self.route(&[table], &id.name, Vec::new())?);
         }
         if let Some(key) = table.first_key_of::<GroupArgs>()
             && self.groups.len() == groups_before
@@ -134,9 +135,9 @@ impl Parser<'_> {
             bail!("{key} has no effect, since each route names a group; set it under [group.NAME]");
         }
         Ok(ListenerSettings {
-            names: Names::new(routes.iter().map(|(names, _)| names.as_slice()))?,
-            endpoint,
-            believed: args.listen.accept_proxy_protocol,
+            names: ServerNames::new(routes.iter().map(|(names, _)| names.as_slice()))?,
+            id,
+            trusted_proxies: args.listen.accept_proxy_protocol,
             handshake_timeout: args.listen.handshake_timeout,
             routes,
         })
@@ -167,7 +168,11 @@ impl Parser<'_> {
         server_names: Vec<String>,
     ) -> Result<(Vec<String>, Arc<RouteSettings>)> {
         let args: ListenerArgs = self.loader.parse(tables)?;
-        let handling = handling(&args)?;
+        let owner = format!(
+            "{listener}/{}",
+            server_names.first().map_or("", String::as_str)
+        );
+        let handling = handling(&args, &owner)?;
         // A route cannot help inheriting the certificate that its listener's other routes use.
         let is_own = tables.len() == 1 || tables[0].has("cert");
         if args.mode == Mode::Passthrough && args.listen.cert.is_some() && is_own {
@@ -213,7 +218,7 @@ impl Parser<'_> {
             format!("there is no [group.{group}]; the groups are {known:?}")
         })?;
         let route = RouteSettings {
-            place: tables[0].place().to_owned(),
+            location: tables[0].location().to_owned(),
             handling,
             idle_timeout: args.idle_timeout,
             group: group.clone(),
@@ -225,7 +230,7 @@ impl Parser<'_> {
     }
 }
 
-fn handling(args: &ListenerArgs) -> Result<Handling<ServerTlsSettings>> {
+fn handling(args: &ListenerArgs, owner: &str) -> Result<Handling<ServerTlsSettings>> {
     let listen = &args.listen;
     let mode = args.mode.name();
     ensure!(
@@ -253,22 +258,22 @@ fn handling(args: &ListenerArgs) -> Result<Handling<ServerTlsSettings>> {
         args.mode != Mode::Offload || listen.allow_plaintext,
         "offload sends plaintext to the targets; use --mode reencrypt, or add --allow-plaintext"
     );
-    let tls = listen.tls()?.with_context(|| {
+    let tls = listen.tls(owner)?.with_context(|| {
         format!("{mode} needs --cert and --key; `everyhop certs init DIR` makes a pair")
     })?;
     Ok(match args.mode {
         Mode::Offload => Handling::Offload {
             tls,
-            protocols: args.alpn.iter().map(|p| p.clone().into()).collect(),
+            alpn: args.alpn.iter().map(|p| p.clone().into()).collect(),
         },
         _ => Handling::Reencrypt { tls },
     })
 }
 
 /// Says where in the file an error is, unless it says so already or there is no file.
-pub(super) fn within(place: &str, error: anyhow::Error) -> anyhow::Error {
-    match error.to_string().contains(place) {
+pub(super) fn within(location: &str, error: anyhow::Error) -> anyhow::Error {
+    match error.to_string().contains(location) {
         true => error,
-        false => error.context(place.to_owned()),
+        false => error.context(location.to_owned()),
     }
 }

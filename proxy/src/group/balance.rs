@@ -11,8 +11,8 @@ pub(super) struct Candidate<'a> {
     pub(super) address: SocketAddr,
     pub(super) weight: f64,
     pub(super) open: usize,
-    /// How many turns the target is owed. It lasts from one choice to the next.
-    pub(super) credit: &'a mut f64,
+    /// The state of smooth weighted round robin, which lasts from one choice to the next.
+    pub(super) current_weight: &'a mut f64,
 }
 
 /// Returns an index into `candidates`.
@@ -22,11 +22,11 @@ pub(super) fn choose(
     client: IpAddr,
 ) -> Option<usize> {
     match balance {
-        Balance::RoundRobin => in_turn(candidates, |_| true),
+        Balance::RoundRobin => round_robin(candidates, |_| true),
         Balance::LeastConnections => {
             let load = |candidate: &Candidate| candidate.open as f64 / candidate.weight;
             let least = candidates.iter().map(load).min_by(f64::total_cmp)?;
-            in_turn(candidates, |candidate| load(candidate) == least)
+            round_robin(candidates, |candidate| load(candidate) == least)
         }
         Balance::SourceAddress => {
             // Rendezvous hashing: a change of targets moves only the clients that it must.
@@ -37,26 +37,30 @@ pub(super) fn choose(
     }
 }
 
-/// Smooth weighted round robin: each earns its share of a turn, and the one owed most takes it.
-fn in_turn(candidates: &mut [Candidate], takes_part: impl Fn(&Candidate) -> bool) -> Option<usize> {
+/// Smooth weighted round robin, as in nginx: each gains its share of the total weight, and the one
+/// that then has most is chosen, and loses the total.
+fn round_robin(
+    candidates: &mut [Candidate],
+    is_eligible: impl Fn(&Candidate) -> bool,
+) -> Option<usize> {
     let total: f64 = candidates
         .iter()
-        .filter(|c| takes_part(c))
+        .filter(|c| is_eligible(c))
         .map(|c| c.weight)
         .sum();
     let mut best: Option<(usize, f64)> = None;
     for (at, candidate) in candidates
         .iter_mut()
         .enumerate()
-        .filter(|(_, c)| takes_part(c))
+        .filter(|(_, c)| is_eligible(c))
     {
-        *candidate.credit += candidate.weight / total;
-        if best.is_none_or(|(_, most)| *candidate.credit > most) {
-            best = Some((at, *candidate.credit));
+        *candidate.current_weight += candidate.weight / total;
+        if best.is_none_or(|(_, highest)| *candidate.current_weight > highest) {
+            best = Some((at, *candidate.current_weight));
         }
     }
     let (at, _) = best?;
-    *candidates[at].credit -= 1.0;
+    *candidates[at].current_weight -= 1.0;
     Some(at)
 }
 
@@ -74,15 +78,19 @@ mod tests {
 
     /// Chooses for each client in turn. Connections stay open if `stay`.
     fn run(balance: Balance, weights: &[u32], clients: u32, stay: bool) -> Vec<usize> {
-        let (mut credits, mut open) = (vec![0.0; weights.len()], vec![0; weights.len()]);
+        let (mut current_weights, mut open) = (vec![0.0; weights.len()], vec![0; weights.len()]);
         let choice = |client: u32| {
-            let candidate = |(at, credit): (usize, _)| Candidate {
+            let candidate = |(at, current_weight): (usize, _)| Candidate {
                 address: ([10, 0, 0, at as u8], 443).into(),
                 weight: weights[at].into(),
                 open: open[at],
-                credit,
+                current_weight,
             };
-            let mut candidates: Vec<_> = credits.iter_mut().enumerate().map(candidate).collect();
+            let mut candidates: Vec<_> = current_weights
+                .iter_mut()
+                .enumerate()
+                .map(candidate)
+                .collect();
             let at = choose(balance, &mut candidates, client.to_be_bytes().into()).unwrap();
             open[at] += usize::from(stay);
             at

@@ -1,4 +1,4 @@
-//! Watches one target for as long as it is in its group: checks its health, then drains it.
+//! Monitors one target for as long as it is in its group: checks its health, then drains it.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -8,64 +8,65 @@ use std::time::Duration;
 use service::change;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::info;
+use transport::proxy_protocol;
 
-use super::target::Fault;
-use super::{Dial, Group, Target};
+use super::members::Group;
+use super::target::{DialError, DialOptions, Payload, Target};
 use crate::config::{Check, GroupConfig};
-use crate::header;
 
-const DRAIN_POLL: Duration = Duration::from_millis(100);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a TLS check waits for the alert with which TLS 1.3 refuses a client certificate.
-const LATE_ALERT: Duration = Duration::from_millis(500);
+const ALERT_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Group {
-    pub(super) async fn watch(self: Arc<Self>, target: Arc<Target>) {
+    pub(super) async fn monitor(self: Arc<Self>, target: Arc<Target>) {
+        let mut changes = change::subscribe();
         let mut last_check: Option<Instant> = None;
         loop {
-            let (seen, config) = (change::count(), self.config.load_full());
+            let config = self.config.load_full();
             let health = &config.args.health;
             if target.is_removed() {
-                if self.drain(&target, config.drain_timeout) {
+                if self.poll_drain(&target, config.drain_timeout) {
                     return;
                 }
-                sleep(DRAIN_POLL).await;
+                sleep(DRAIN_POLL_INTERVAL).await;
                 continue;
             }
             if let Some(last) = last_check {
                 tokio::select! {
                     () = sleep_until(last + health.health_interval) => {}
-                    () = change::after(seen) => continue,
+                    _ = changes.changed() => continue,
                 }
             }
             last_check = Some(Instant::now());
             match check(&target, &config).await {
                 Ok(()) => {
                     let now = Instant::now().into_std();
-                    self.judge(&target, None, |was| {
-                        was.after_pass(health.healthy_threshold, now)
+                    self.update_health(&target, None, |before| {
+                        before.after_pass(health.healthy_threshold, now)
                     });
                 }
-                Err(fault) => self.judge(&target, Some(fault), |was| {
-                    was.after_failure(health.unhealthy_threshold)
+                Err(error) => self.update_health(&target, Some(error), |before| {
+                    before.after_failure(health.unhealthy_threshold)
                 }),
             }
         }
     }
 
     /// Ends a removed target's connections when their time is up. Returns whether it is gone.
-    fn drain(&self, target: &Arc<Target>, timeout: Duration) -> bool {
+    fn poll_drain(&self, target: &Arc<Target>, timeout: Duration) -> bool {
         let mut state = self.state();
         if target.open.load(SeqCst) == 0 {
             state
                 .members
                 .retain(|member| !Arc::ptr_eq(&member.target, target));
-            self.publish(&state);
+            self.update_metrics(&state);
             info!(group = self.name, target = %target.address, "target drained");
             return true;
         }
         let is_due = state
-            .member(target)
-            .and_then(|member| member.removed)
+            .member_mut(target)
+            .and_then(|member| member.removed_at)
             .is_some_and(|at| at.elapsed() >= timeout);
         if is_due && !target.is_drained.swap(true, SeqCst) {
             change::announce();
@@ -79,24 +80,27 @@ async fn check(target: &Target, config: &GroupConfig) -> Result<(), String> {
     let Check::Connect { uses_tls, path } = &config.check else {
         return Ok(());
     };
-    let (health, http) = (&config.args.health, [b"http/1.1".to_vec()]);
+    let health = &config.args.health;
     let deadline = Instant::now() + health.health_timeout;
     let port = health.health_port.unwrap_or(target.address.port());
     // Another port is another listener, such as an admin endpoint, which expects no header.
     let header = if config.args.send_proxy_protocol && port == target.address.port() {
-        header::local()
+        proxy_protocol::local()
     } else {
         Vec::new()
     };
-    let dial = Dial {
-        header: &header,
-        offer: uses_tls.then_some(&http[..usize::from(path.is_some())]),
-        ..Dial::default()
+    let options = DialOptions {
+        proxy_header: &header,
+        payload: match (uses_tls, path) {
+            (false, _) => Payload::Plain,
+            (true, None) => Payload::TlsOffering(&[]),
+            (true, Some(_)) => Payload::TlsOffering(&[b"http/1.1".to_vec()]),
+        },
     };
     let mut stream = target
-        .dial_check(port, dial, deadline)
+        .dial_for_check(port, options, deadline)
         .await
-        .map_err(|fault| fault.to_string())?;
+        .map_err(|error| error.to_string())?;
 
     if let Some(path) = path {
         let name = config
@@ -118,19 +122,20 @@ async fn check(target: &Target, config: &GroupConfig) -> Result<(), String> {
         };
     }
     if *uses_tls {
-        let goodbye = async {
-            let _ = poll_fn(|cx| stream.poll_finish(cx, true)).await;
-            while stream.held().is_empty() {
-                poll_fn(|cx| stream.poll_hold(cx))
+        let closed = async {
+            let _ = poll_fn(|cx| stream.poll_close(cx)).await;
+            while stream.peeked().is_empty() {
+                poll_fn(|cx| stream.poll_peek(cx))
                     .await
-                    .map_err(Fault::Tls)?;
+                    .map_err(DialError::Tls)?;
             }
-            Ok::<_, Fault>(())
+            Ok::<_, DialError>(())
         };
-        if let Ok(Err(fault)) = timeout_at(deadline.min(Instant::now() + LATE_ALERT), goodbye).await
-            && fault.tls_error().is_some()
+        if let Ok(Err(error)) =
+            timeout_at(deadline.min(Instant::now() + ALERT_TIMEOUT), closed).await
+            && error.tls_error().is_some()
         {
-            return Err(fault.to_string());
+            return Err(error.to_string());
         }
     }
     Ok(())

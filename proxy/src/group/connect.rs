@@ -1,149 +1,125 @@
 //! Gets a client a connection to some target of a group, trying one after another.
 
 use std::future::poll_fn;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
+
+use tracing::debug;
+use transport::{Stream, TlsError, TrustWatch, proxy_protocol};
 
 use super::health::Health;
-use super::target::Fault;
-use super::{Dial, Group, Lease, Link, Target};
-use crate::header;
+use super::members::Group;
+use super::target::{DialError, DialOptions, Payload, Target, TargetGuard};
+use super::warm::WarmPools;
 use crate::metrics::{EJECTIONS, TARGET_ERRORS};
-use crate::warm::Warm;
 
-const MOST_CHOICES: usize = 64;
-const CHOICE_LIFE: Duration = Duration::from_secs(10);
-
-pub(crate) struct Connected {
-    pub(crate) link: Link,
-    pub(crate) target: Lease,
+pub(crate) struct TargetConnection {
+    pub(crate) stream: Stream,
+    pub(crate) trust: TrustWatch,
+    pub(crate) target: TargetGuard,
     pub(crate) attempts: u16,
     pub(crate) was_warm: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Unserved {
+pub(crate) enum GroupError {
     #[error("the target speaks none of the application protocols that the client offered")]
-    ProtocolRefused,
-    /// With the last target's fault.
+    AlpnRefused,
+    /// With the last target's error.
     #[error("{0}")]
-    NoTarget(String),
-}
-
-/// The protocol that a target lately chose from an offer.
-pub(super) struct Choice {
-    offer: Vec<Vec<u8>>,
-    chosen: Option<Vec<u8>>,
-    at: Instant,
+    AllFailed(String),
 }
 
 impl Group {
-    /// No byte of the client's has been sent when this returns. With `is_agreed`, the client has
-    /// its protocol already: the offer is that one or none, and the target must take it.
+    /// Each attempt has its own `--connect-timeout`. No byte of the client's is sent here.
     pub(crate) async fn connect(
         &self,
-        client: IpAddr,
-        dial: Dial<'_>,
-        is_agreed: bool,
-        warm: &Warm,
-    ) -> Result<Connected, Unserved> {
-        let (config, mut tried) = (self.config.load_full(), Vec::new());
-        let mut last_fault = None;
-        while let Some(target) = self.pick(&config, client, &tried) {
-            let waiting = dial
-                .offer
-                .filter(|_| dial.header.is_empty())
-                .and_then(|offer| warm.take(&target, offer));
-            let was_warm = waiting.is_some();
-            let result = match waiting {
-                Some(link) => Ok(link),
-                None => target.dial(dial, config.args.connect_timeout).await,
+        client: SocketAddr,
+        options: DialOptions<'_>,
+        warm_pools: &WarmPools,
+    ) -> Result<TargetConnection, GroupError> {
+        let config = self.config.load_full();
+        let mut tried = Vec::new();
+        let mut last_error = None;
+        while let Some(target) = self.pick(&config, client.ip(), &tried) {
+            let warm = match options.payload {
+                Payload::TlsOffering(alpn) if options.proxy_header.is_empty() => {
+                    warm_pools.take(&target, alpn)
+                }
+                _ => None,
             };
-            let agreed = dial
-                .offer
-                .and_then(|offer| offer.first())
-                .map(Vec::as_slice);
-            let fault = match result {
-                Ok(link) if is_agreed && link.protocol() != agreed => Fault::OtherProtocol,
-                Ok(link) => {
-                    return Ok(Connected {
-                        link,
+            let was_warm = warm.is_some();
+            debug!(%client, target = %target.address, was_warm, "picked a target");
+            let deadline = Instant::now() + config.args.connect_timeout;
+            let result = match warm {
+                Some(connection) => Ok(connection),
+                None => target.dial(options, deadline.into()).await,
+            };
+            let error = match result {
+                Ok((stream, trust)) => {
+                    let attempts = tried.len() as u16 + 1;
+                    return Ok(TargetConnection {
+                        stream,
+                        trust,
                         target,
-                        attempts: tried.len() as u16 + 1,
+                        attempts,
                         was_warm,
                     });
                 }
-                Err(fault) if fault.is_protocol_refusal() && !is_agreed => {
-                    return Err(Unserved::ProtocolRefused);
-                }
-                Err(fault) => fault,
+                Err(error) => error,
             };
-            self.blame(&target, &fault);
-            last_fault = Some(format!("target {} {fault}", target.address));
+            debug!(%client, target = %target.address, %error, "could not connect to the target");
+            if let (Payload::TlsOffering(_), Some(TlsError::NoApplicationProtocol)) =
+                (options.payload, error.tls_error())
+            {
+                return Err(GroupError::AlpnRefused);
+            }
+            self.record_failure(&target, &error);
+            last_error = Some(format!("target {} {error}", target.address));
             tried.push(Arc::clone(&target));
         }
-        self.state().choices.clear();
-        Err(Unserved::NoTarget(last_fault.unwrap_or_else(|| {
-            format!("the group {:?} has no target", self.name)
-        })))
+        self.state().alpn_cache.clear();
+        let no_target = || format!("the group {:?} has no target", self.name);
+        Err(GroupError::AllFailed(last_error.unwrap_or_else(no_target)))
     }
 
-    /// What the targets choose from `offer`, learnt on a connection of the proxy's own.
+    /// What the targets choose from an ALPN offer, learnt on a connection of the proxy's own.
     ///
     /// A PROXY header precedes TLS and tells of the client's finished handshake. So the client must
     /// be given its protocol before its own target connection can be opened.
-    pub(crate) async fn choice(
+    pub(crate) async fn alpn_choice(
         &self,
-        client: IpAddr,
+        client: SocketAddr,
         offer: &[Vec<u8>],
-        warm: &Warm,
-    ) -> Result<Option<Vec<u8>>, Unserved> {
-        let is_fresh = |choice: &Choice| choice.at.elapsed() < CHOICE_LIFE;
+        warm_pools: &WarmPools,
+    ) -> Result<Option<Vec<u8>>, GroupError> {
         if offer.is_empty() {
             return Ok(None);
-        } else if let Some(known) = self
-            .state()
-            .choices
-            .iter()
-            .find(|c| c.offer == offer && is_fresh(c))
-        {
-            return Ok(known.chosen.clone());
+        } else if let Some(chosen) = self.state().alpn_cache.get(offer, Instant::now()) {
+            return Ok(chosen);
         }
-        let dial = Dial {
-            header: &header::local(),
-            offer: Some(offer),
-            ..Dial::default()
+        let options = DialOptions {
+            proxy_header: &proxy_protocol::local(),
+            payload: Payload::TlsOffering(offer),
         };
-        let mut link = self.connect(client, dial, false, warm).await?.link;
-        let _ = poll_fn(|cx| link.stream.poll_finish(cx, true)).await;
-        let (chosen, choices) = (
-            link.protocol().map(<[u8]>::to_vec),
-            &mut self.state().choices,
-        );
-        choices.retain(|choice| is_fresh(choice) && choice.offer != offer);
-        if choices.len() < MOST_CHOICES {
-            choices.push(Choice {
-                offer: offer.to_vec(),
-                chosen: chosen.clone(),
-                at: Instant::now(),
-            });
-        }
+        let mut stream = self.connect(client, options, warm_pools).await?.stream;
+        let _ = poll_fn(|cx| stream.poll_close(cx)).await;
+        let chosen = stream.alpn().map(<[u8]>::to_vec);
+        (self.state().alpn_cache).insert(offer, chosen.clone(), Instant::now());
         Ok(chosen)
     }
 
-    fn blame(&self, target: &Arc<Target>, fault: &Fault) {
-        let reason = match fault {
-            Fault::Removed => return,
-            Fault::Connect(_) => "connect",
-            Fault::Tls(_) | Fault::SlowHandshake | Fault::OtherProtocol => "tls",
+    fn record_failure(&self, target: &Arc<Target>, error: &DialError) {
+        let reason = match error {
+            DialError::Removed => return,
+            DialError::Connect(_) => "connect",
+            DialError::Tls(_) | DialError::HandshakeTimeout | DialError::AlpnMismatch => "tls",
         };
         TARGET_ERRORS.with_label_values(&[&self.name, reason]).inc();
-        if fault.condemns_target() {
-            self.judge(target, Some(fault.to_string()), |was| {
-                EJECTIONS
-                    .with_label_values(&[&self.name])
-                    .inc_by(was.is_usable().into());
+        if error.should_eject() {
+            self.update_health(target, Some(error.to_string()), |before| {
+                (EJECTIONS.with_label_values(&[&self.name])).inc_by(before.is_usable().into());
                 Health::EJECTED
             });
         }

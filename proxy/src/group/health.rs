@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 /// A ramping target starts with this share of its weight.
-const FIRST_SHARE: f64 = 0.05;
+const MIN_SLOW_START_FACTOR: f64 = 0.05;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Health {
-    /// Not checked yet. The targets that a group starts with are presumed to work; one that joins
+    /// Not checked yet. The targets that a group starts with are presumed healthy; one that joins
     /// later waits for its first pass.
     Initial {
-        is_presumed: bool,
+        is_presumed_healthy: bool,
     },
     /// `since` is absent for a target that never had to ramp up.
     Healthy {
@@ -30,7 +30,9 @@ impl Health {
             Self::Unhealthy { passes } if passes + 1 < threshold => {
                 return Self::Unhealthy { passes: passes + 1 };
             }
-            Self::Initial { is_presumed: true } => None,
+            Self::Initial {
+                is_presumed_healthy: true,
+            } => None,
             Self::Healthy { since, .. } => since,
             Self::Initial { .. } | Self::Unhealthy { .. } => Some(now),
         };
@@ -50,18 +52,21 @@ impl Health {
     pub(super) fn is_usable(self) -> bool {
         matches!(
             self,
-            Self::Healthy { .. } | Self::Initial { is_presumed: true }
+            Self::Healthy { .. }
+                | Self::Initial {
+                    is_presumed_healthy: true
+                }
         )
     }
 
     /// How much of its weight the target has ramped up to.
-    pub(super) fn share(self, slow_start: Duration, now: Instant) -> f64 {
+    pub(super) fn slow_start_factor(self, slow_start: Duration, now: Instant) -> f64 {
         match self {
             Self::Healthy {
                 since: Some(since), ..
-            } if now - since < slow_start => {
-                (now - since).div_duration_f64(slow_start).max(FIRST_SHARE)
-            }
+            } if now - since < slow_start => (now - since)
+                .div_duration_f64(slow_start)
+                .max(MIN_SLOW_START_FACTOR),
             _ => 1.0,
         }
     }
@@ -81,7 +86,12 @@ mod tests {
 
     #[test]
     fn only_a_run_of_results_changes_the_verdict() {
-        let (mut health, now) = (Health::Initial { is_presumed: false }, Instant::now());
+        let (mut health, now) = (
+            Health::Initial {
+                is_presumed_healthy: false,
+            },
+            Instant::now(),
+        );
         // Two failures take it out, and three passes bring it back.
         let (results, verdicts) = ("+-+--++-+++", "11110000001");
         for (result, verdict) in results.chars().zip(verdicts.chars()) {
@@ -97,12 +107,16 @@ mod tests {
     #[test]
     fn only_a_target_that_joins_later_ramps_up() {
         let (now, ramp) = (Instant::now(), Duration::from_secs(30));
-        let [first, later] =
-            [true, false].map(|is_presumed| Health::Initial { is_presumed }.after_pass(2, now));
-        assert_eq!(first.share(ramp, now), 1.0);
-        let shares =
-            [0, 15, 30, 90].map(|seconds| later.share(ramp, now + Duration::from_secs(seconds)));
-        assert_eq!(shares, [FIRST_SHARE, 0.5, 1.0, 1.0]);
-        assert_eq!(later.share(Duration::ZERO, now), 1.0);
+        let [first, later] = [true, false].map(|is_presumed_healthy| {
+            Health::Initial {
+                is_presumed_healthy,
+            }
+            .after_pass(2, now)
+        });
+        assert_eq!(first.slow_start_factor(ramp, now), 1.0);
+        let shares = [0, 15, 30, 90]
+            .map(|seconds| later.slow_start_factor(ramp, now + Duration::from_secs(seconds)));
+        assert_eq!(shares, [MIN_SLOW_START_FACTOR, 0.5, 1.0, 1.0]);
+        assert_eq!(later.slow_start_factor(Duration::ZERO, now), 1.0);
     }
 }

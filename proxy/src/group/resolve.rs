@@ -1,47 +1,69 @@
-//! Looks up the names of a group's targets.
+//! Keeps a group's members in step with its configuration and with DNS.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use rustls::pki_types::ServerName;
 use service::change;
+use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::warn;
+use transport::ServerName;
 
-use super::Group;
+use super::members::Group;
 use crate::config::GroupConfig;
 use crate::metrics::RESOLVE_ERRORS;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Group {
-    /// Looks up the names that `config` adds, so that it has its targets from its first moment.
-    pub(crate) async fn prepare(&self, config: &GroupConfig) {
-        let is_new = |name: &ServerName<'static>| !self.state().resolved.contains_key(name);
-        join_all(
-            names(config)
-                .filter(|name| is_new(name))
-                .map(|name| self.resolve(name)),
-        )
-        .await;
+    /// The group has no target until it is [configured](Self::configure).
+    pub(crate) fn start(config: Arc<GroupConfig>) -> Arc<Self> {
+        let group = Arc::new(Self::new(config));
+        spawn_local(group.clone().resolve_periodically());
+        group
     }
 
-    pub(super) async fn keep_resolving(self: Arc<Self>) {
+    /// Looks up the names that `config` adds, so that it has its targets from its first moment.
+    pub(crate) async fn resolve_new_names(&self, config: &GroupConfig) {
+        // A name that was taken out and comes back must not get the addresses that it had then.
+        let current = self.config.load_full();
+        (self.state().resolved).retain(|known, _| names(&current).any(|name| name == known));
+        let new_names = names(config).filter(|name| !self.state().resolved.contains_key(name));
+        join_all(new_names.map(|name| self.resolve(name))).await;
+    }
+
+    pub(crate) fn configure(self: &Arc<Self>, config: Arc<GroupConfig>) {
+        self.config.store(config);
+        self.update_members();
+    }
+
+    /// Drains every target, for a group that is no longer configured.
+    pub(crate) fn remove(self: &Arc<Self>) {
+        self.state().is_removed = true;
+        self.update_members();
+    }
+
+    fn update_members(self: &Arc<Self>) {
+        for added in self.reconcile() {
+            spawn_local(self.clone().monitor(added));
+        }
+    }
+
+    async fn resolve_periodically(self: Arc<Self>) {
+        let mut changes = change::subscribe();
         let mut last = Instant::now();
-        while !self.state().is_retired {
-            let (seen, config) = (change::count(), self.config.load_full());
+        while !self.state().is_removed {
+            let config = self.config.load_full();
             tokio::select! {
                 () = sleep_until(last + config.args.resolve_interval) => {}
-                () = change::after(seen) => continue,
+                _ = changes.changed() => continue,
             }
             last = Instant::now();
-            if !join_all(names(&config).map(|name| self.resolve(name)))
-                .await
-                .is_empty()
-            {
-                self.reconcile();
+            let lookups = join_all(names(&config).map(|name| self.resolve(name))).await;
+            if !lookups.is_empty() {
+                self.update_members();
             }
         }
     }
@@ -49,8 +71,8 @@ impl Group {
     /// A failure keeps the last addresses, so an outage of DNS is not an outage here.
     async fn resolve(&self, name: &ServerName<'static>) {
         let host = name.to_str();
-        let answer = timeout(PATIENCE, tokio::net::lookup_host((&*host, 0))).await;
-        match answer.unwrap_or_else(|late| Err(late.into())) {
+        let answer = timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((&*host, 0))).await;
+        match answer.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(found) => {
                 let mut addresses: Vec<IpAddr> = found.map(|address| address.ip()).collect();
                 addresses.sort_unstable();
@@ -69,10 +91,6 @@ impl Group {
 }
 
 fn names(config: &GroupConfig) -> impl Iterator<Item = &ServerName<'static>> {
-    config
-        .args
-        .target
-        .iter()
-        .map(|spec| &spec.host)
-        .filter(|host| matches!(host, ServerName::DnsName(_)))
+    let hosts = config.args.target.iter().map(|spec| &spec.host);
+    hosts.filter(|host| matches!(host, ServerName::DnsName(_)))
 }

@@ -4,26 +4,21 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
-use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use certs::Verifier;
-use rustls::client::Resumption;
-use rustls::pki_types::ServerName;
-use rustls::{AlertDescription, ClientConfig};
-use service::hops::{Direction, Tally};
-use service::{Stream, TrustWatch};
+use service::hops::{Direction, HandshakeCounter};
 use tokio::time::{Instant, timeout_at};
+use transport::net::{self, SpeaksFirst};
+use transport::{Connector, Resumption, ServerName, Stream, TlsError, TrustWatch};
 
-use super::sessions::Sessions;
-use crate::config::TargetTls;
+use crate::config::GroupConfig;
 
 pub(crate) struct Target {
     /// As written, before it was resolved.
-    pub(crate) host: ServerName<'static>,
+    pub(super) host: ServerName<'static>,
     pub(crate) address: SocketAddr,
     connector: ArcSwapOption<Connector>,
-    pub(super) tally: Tally,
+    pub(super) handshakes: HandshakeCounter,
     pub(super) open: AtomicUsize,
     /// No longer in its group: it gets no new connection.
     pub(super) is_removed: AtomicBool,
@@ -31,49 +26,42 @@ pub(crate) struct Target {
     pub(super) is_drained: AtomicBool,
 }
 
-/// A target's TLS settings and its sessions. A change of settings or of trust makes a new one,
-/// and so does the expiry of anything that the target was verified with.
-pub(crate) struct Connector {
-    pub(crate) settings: Arc<TargetTls>,
-    pub(crate) name: ServerName<'static>,
-    resuming: Arc<ClientConfig>,
-    sessions: Arc<Sessions>,
-    verifier: Arc<Verifier>,
+#[derive(Clone, Copy)]
+pub(crate) struct DialOptions<'a> {
+    /// Sent first, unless it is empty.
+    pub(crate) proxy_header: &'a [u8],
+    pub(crate) payload: Payload<'a>,
 }
 
-/// What to open.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Dial<'a> {
-    /// A PROXY header, or nothing.
-    pub(crate) header: &'a [u8],
-    /// The ALPN offer, or `None` for no TLS.
-    pub(crate) offer: Option<&'a [Vec<u8>]>,
-    /// Whether the client's first bytes are waiting to follow.
-    pub(crate) has_hello: bool,
+/// What the connection will carry.
+#[derive(Clone, Copy)]
+pub(crate) enum Payload<'a> {
+    /// No TLS of the proxy's own.
+    Plain,
+    /// The same, and the client's first bytes are waiting to be sent.
+    PlainClientFirst,
+    /// TLS, in which the target may choose any of these ALPN protocols.
+    TlsOffering(&'a [Vec<u8>]),
+    /// TLS, in which the target must choose what the client was given: this protocol, or none.
+    TlsRequiring(&'a [Vec<u8>]),
 }
 
-/// An open connection to a target.
-pub(crate) struct Link {
-    pub(crate) stream: Stream,
-    pub(crate) trust: TrustWatch,
-}
-
-/// Counts one client connection against a target, for as long as it lives.
-pub(crate) struct Lease(Arc<Target>);
+/// Counts one client's connection against a target, for as long as it lives.
+pub(crate) struct TargetGuard(Arc<Target>);
 
 /// Completes a sentence that starts with the target.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
+pub(super) enum DialError {
     #[error("cannot be reached: {0}")]
     Connect(io::Error),
     #[error("{}", certs::explain_io(.0, "--target-ca", Some("--target-name")))]
     Tls(io::Error),
     #[error("did not finish its TLS handshake in time")]
-    SlowHandshake,
+    HandshakeTimeout,
     #[error("was removed while the connection to it was opening")]
     Removed,
     #[error("did not choose the application protocol that the client was given")]
-    OtherProtocol,
+    AlpnMismatch,
 }
 
 impl Target {
@@ -82,43 +70,43 @@ impl Target {
             host,
             address,
             connector: ArcSwapOption::empty(),
-            tally: Tally::new(Direction::Outbound),
+            handshakes: HandshakeCounter::new(Direction::Outbound),
             open: AtomicUsize::new(0),
             is_removed: AtomicBool::new(false),
             is_drained: AtomicBool::new(false),
         }
     }
 
-    /// Keeps the sessions unless the settings have changed.
-    pub(super) fn configure(&self, settings: Option<&Arc<TargetTls>>) {
-        if self
-            .connector
-            .load()
-            .as_ref()
-            .map(|connector| &connector.settings)
-            == settings
-        {
-            return;
+    /// Keeps the TLS sessions unless the settings have changed.
+    pub(super) fn configure(&self, config: &GroupConfig) {
+        let name = config.args.target_name.as_ref().unwrap_or(&self.host);
+        let current = self.connector.load();
+        if current.as_ref().map(|it| (&it.tls, &it.name)) != config.tls.as_ref().zip(Some(name)) {
+            let connector = config
+                .tls
+                .as_ref()
+                .map(|tls| Connector::new(tls, name.clone()));
+            self.connector.store(connector.map(Arc::new));
         }
-        let connector = settings.map(|settings| Connector::new(settings, &self.host));
-        self.connector.store(connector);
     }
 
     /// `None` if the proxy opens no TLS to this target.
     pub(crate) fn connector(&self) -> Option<Arc<Connector>> {
-        let connector = self.connector.load_full()?;
-        let Connector {
-            settings, verifier, ..
-        } = &*connector;
-        if settings.client.servers.is_current(verifier.trust()) && !verifier.has_expired() {
-            return Some(connector);
-        }
-        let renewed = Connector::new(settings, &self.host);
-        (self.connector).compare_and_swap(&Some(connector), Some(renewed));
         self.connector.load_full()
     }
 
-    pub(crate) fn is_removed(&self) -> bool {
+    /// The connector for a new connection. A stale one is replaced first.
+    pub(super) fn refresh_connector(&self) -> Option<Arc<Connector>> {
+        let connector = self.connector()?;
+        if !connector.is_stale() {
+            return Some(connector);
+        }
+        let fresh = Connector::new(&connector.tls, connector.name.clone());
+        (self.connector).compare_and_swap(&Some(connector), Some(fresh.into()));
+        self.connector()
+    }
+
+    pub(super) fn is_removed(&self) -> bool {
         self.is_removed.load(SeqCst)
     }
 
@@ -126,113 +114,76 @@ impl Target {
         self.is_drained.load(SeqCst)
     }
 
-    pub(crate) async fn dial(&self, dial: Dial<'_>, patience: Duration) -> Result<Link, Fault> {
-        let deadline = Instant::now() + patience;
-        let mut link = Link {
-            stream: connect(self.address, dial, deadline).await?,
-            trust: TrustWatch::default(),
-        };
-        if let Some(offer) = dial.offer {
-            // A reload has taken TLS away from the group since this client was routed.
-            let connector = self.connector().ok_or(Fault::Removed)?;
-            let verifier = &connector.verifier;
-            let config = connector.resuming.clone();
-            (connector.handshake(&mut link.stream, config, verifier, offer, deadline)).await?;
-            self.tally.record(&link.stream);
-            link.trust = TrustWatch::new(&connector.settings.client.servers, verifier.trust());
-        }
-        if self.is_removed() {
-            Err(Fault::Removed)
-        } else {
-            Ok(link)
+    /// Opens a connection for a client.
+    pub(super) async fn dial(
+        &self,
+        options: DialOptions<'_>,
+        deadline: Instant,
+    ) -> Result<(Stream, TrustWatch), DialError> {
+        let (stream, trust) =
+            (self.open(self.address, options, Resumption::Allowed, deadline)).await?;
+        self.handshakes.record(&stream);
+        match options.payload {
+            _ if self.is_removed() => Err(DialError::Removed),
+            Payload::TlsRequiring(alpn) if stream.alpn() != alpn.first().map(Vec::as_slice) => {
+                Err(DialError::AlpnMismatch)
+            }
+            _ => Ok((stream, trust)),
         }
     }
 
-    /// Opens a connection for a health check. It never resumes, so each check verifies afresh.
-    pub(super) async fn dial_check(
+    /// Opens a connection for a health check. Its full handshake verifies the target again, and
+    /// notices when the target has gained a better key exchange.
+    pub(super) async fn dial_for_check(
         &self,
         port: u16,
-        dial: Dial<'_>,
+        options: DialOptions<'_>,
         deadline: Instant,
-    ) -> Result<Stream, Fault> {
-        let mut stream = connect(SocketAddr::new(self.address.ip(), port), dial, deadline).await?;
-        if let Some(offer) = dial.offer {
-            let connector = self.connector().ok_or(Fault::Removed)?;
-            let (config, verifier) = connector.settings.client.config();
-            (connector.handshake(&mut stream, config.into(), &verifier, offer, deadline)).await?;
-            let group = stream
-                .tls()
-                .and_then(|tls| tls.negotiated_key_exchange_group());
-            if let Some(group) = group.filter(|_| port == self.address.port()) {
-                connector.sessions.prefer(group.name());
-            }
+    ) -> Result<Stream, DialError> {
+        let address = SocketAddr::new(self.address.ip(), port);
+        let (stream, _) = self
+            .open(address, options, Resumption::Never, deadline)
+            .await?;
+        if let Some(connector) = self.connector().filter(|_| address == self.address) {
+            connector.prefer_key_exchange_of(&stream);
         }
         Ok(stream)
     }
-}
 
-impl Connector {
-    fn new(settings: &Arc<TargetTls>, host: &ServerName<'static>) -> Arc<Self> {
-        let (mut config, verifier) = settings.client.config();
-        let sessions = Arc::new(Sessions::default());
-        config.resumption = Resumption::store(sessions.clone());
-        Arc::new(Self {
-            settings: settings.clone(),
-            name: settings.name.as_ref().unwrap_or(host).clone(),
-            resuming: config.into(),
-            sessions,
-            verifier,
-        })
-    }
-
-    async fn handshake(
+    async fn open(
         &self,
-        stream: &mut Stream,
-        config: Arc<ClientConfig>,
-        verifier: &Verifier,
-        offer: &[Vec<u8>],
+        address: SocketAddr,
+        options: DialOptions<'_>,
+        resumption: Resumption,
         deadline: Instant,
-    ) -> Result<(), Fault> {
-        let handshake = stream.connect_tls(config, self.name.clone(), offer.to_vec());
-        let result = timeout_at(deadline, handshake)
-            .await
-            .map_err(|_| Fault::SlowHandshake)?;
-        let result = result.map_err(|error| Fault::Tls(verifier.add_evidence(error)));
-        result.inspect_err(|fault| {
-            // Old sessions must not let in a target whose certificate no longer verifies.
-            if fault.condemns_target() {
-                self.sessions.clear();
-            }
-        })
+    ) -> Result<(Stream, TrustWatch), DialError> {
+        let speaks_first = match options.payload {
+            Payload::Plain if options.proxy_header.is_empty() => SpeaksFirst::Unknown,
+            _ => SpeaksFirst::Client,
+        };
+        let socket = timeout_at(deadline, net::connect(address, speaks_first)).await;
+        let socket = socket.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let mut stream = Stream::new(socket.map_err(DialError::Connect)?);
+        stream.send(options.proxy_header);
+        let (Payload::TlsOffering(alpn) | Payload::TlsRequiring(alpn)) = options.payload else {
+            return Ok((stream, TrustWatch::default()));
+        };
+        // There is none if a reload has taken TLS away from the group since the client was routed.
+        let connector = self.refresh_connector().ok_or(DialError::Removed)?;
+        let handshake = timeout_at(deadline, connector.connect(&mut stream, alpn, resumption));
+        let trust = handshake.await.map_err(|_| DialError::HandshakeTimeout)?;
+        Ok((stream, trust.map_err(DialError::Tls)?))
     }
 }
 
-async fn connect(address: SocketAddr, dial: Dial<'_>, deadline: Instant) -> Result<Stream, Fault> {
-    let speaks_first = dial.has_hello || dial.offer.is_some() || !dial.header.is_empty();
-    let socket = timeout_at(deadline, service::net::connect(address, speaks_first)).await;
-    let mut stream = Stream::new(
-        socket
-            .unwrap_or_else(|late| Err(late.into()))
-            .map_err(Fault::Connect)?,
-    );
-    stream.send(dial.header);
-    Ok(stream)
-}
-
-impl Link {
-    pub(crate) fn protocol(&self) -> Option<&[u8]> {
-        self.stream.tls()?.alpn_protocol()
-    }
-}
-
-impl Lease {
+impl TargetGuard {
     pub(super) fn new(target: &Arc<Target>) -> Self {
         target.open.fetch_add(1, Relaxed);
         Self(target.clone())
     }
 }
 
-impl std::ops::Deref for Lease {
+impl std::ops::Deref for TargetGuard {
     type Target = Arc<Target>;
 
     fn deref(&self) -> &Arc<Target> {
@@ -240,37 +191,28 @@ impl std::ops::Deref for Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for TargetGuard {
     fn drop(&mut self) {
         self.0.open.fetch_sub(1, Relaxed);
     }
 }
 
-impl Fault {
+impl DialError {
     /// Whether the target is at fault beyond doubt. Nothing that a client can cause counts, and no
     /// shortage on this host.
-    pub(super) fn condemns_target(&self) -> bool {
+    pub(super) fn should_eject(&self) -> bool {
         use ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable, TimedOut};
         match self {
-            Self::Connect(error) => {
-                matches!(
-                    error.kind(),
-                    ConnectionRefused | HostUnreachable | NetworkUnreachable | TimedOut
-                )
-            }
-            _ => matches!(self.tls_error(), Some(rustls::Error::InvalidCertificate(_))),
+            Self::Connect(error) => matches!(
+                error.kind(),
+                ConnectionRefused | HostUnreachable | NetworkUnreachable | TimedOut
+            ),
+            _ => self.tls_error() == Some(TlsError::InvalidCertificate),
         }
     }
 
-    pub(super) fn is_protocol_refusal(&self) -> bool {
-        self.tls_error()
-            == Some(&rustls::Error::AlertReceived(
-                AlertDescription::NoApplicationProtocol,
-            ))
-    }
-
-    pub(super) fn tls_error(&self) -> Option<&rustls::Error> {
+    pub(super) fn tls_error(&self) -> Option<TlsError> {
         let Self::Tls(error) = self else { return None };
-        error.get_ref()?.downcast_ref()
+        TlsError::of(error)
     }
 }

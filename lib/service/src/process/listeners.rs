@@ -9,18 +9,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use socket2::SockRef;
 use tokio::io::Interest;
+use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tracing::{error, info};
+use transport::Stream;
+use transport::net::{self, Ipv6Mode};
 
-use super::Endpoint;
+use crate::client::{Client, ListenerId};
 use crate::telemetry::metrics::ACCEPT_ERRORS;
-use crate::{Client, Stream, net};
 
-/// Open connections get their turn after this many accepts.
+/// The task yields to open connections after this many accepts.
 const BATCH: usize = 8;
-/// The rest after an accept that failed, as it does while there are no descriptors.
+/// The pause after a failed accept, as when descriptors run out.
 const BACKOFF: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
@@ -34,7 +36,7 @@ struct Open {
 
 #[derive(Clone)]
 pub(super) struct Bound {
-    pub(super) endpoint: Arc<Endpoint>,
+    pub(super) id: Arc<ListenerId>,
     pub(super) local: SocketAddr,
     pub(super) socket: Arc<TcpListener>,
 }
@@ -43,52 +45,51 @@ pub(super) struct Bound {
 pub(super) struct Accepted {
     socket: socket2::Socket,
     address: SocketAddr,
-    listener: Arc<Endpoint>,
+    listener: Arc<ListenerId>,
 }
 
 impl Listeners {
-    /// Finds a socket for each endpoint: one that is open, one that was inherited, or a new one.
+    /// Finds a socket for each id: one that is open, one that was inherited, or a new one.
     /// Nothing changes until they are [opened](Self::open).
     pub(super) fn bind(
         &self,
-        endpoints: &[Endpoint],
+        ids: &[ListenerId],
         mut inherited: Vec<TcpListener>,
     ) -> Result<Vec<Bound>> {
-        let mut bind = |endpoint: &Endpoint| {
-            let wanted = endpoint.address;
+        let mut bind = |id: &ListenerId| {
+            let wanted = id.address;
             let fits = |socket: &TcpListener| {
                 socket.local_addr().is_ok_and(|local| match wanted.port() {
                     0 => {
-                        local.ip() == wanted.ip()
-                            && endpoints.iter().all(|other| other.address != local)
+                        local.ip() == wanted.ip() && ids.iter().all(|other| other.address != local)
                     }
                     _ => local == wanted,
                 })
             };
-            let socket = if let Some(open) = self
-                .all()
-                .find(|open| open.endpoint.is_same_socket(endpoint))
-            {
+            let socket = if let Some(open) = self.all().find(|open| open.id.is_same_socket(id)) {
                 open.socket.clone()
             } else if let Some(at) = inherited.iter().position(fits) {
-                net::tune(SockRef::from(&inherited[at]))?;
+                net::set_options(SockRef::from(&inherited[at]))?;
                 inherited.remove(at).into()
             } else {
-                let has_v4 = |other: &Endpoint| {
+                let has_v4 = |other: &ListenerId| {
                     other.address.is_ipv4() && other.address.port() == wanted.port()
                 };
-                net::bind(wanted, wanted.port() != 0 && endpoints.iter().any(has_v4))?.into()
+                let mode = match wanted.port() != 0 && ids.iter().any(has_v4) {
+                    true => Ipv6Mode::V6Only,
+                    false => Ipv6Mode::DualStack,
+                };
+                net::bind(wanted, mode)?.into()
             };
             socket.set_nonblocking(true)?;
             io::Result::Ok(Bound {
-                endpoint: endpoint.clone().into(),
+                id: id.clone().into(),
                 local: socket.local_addr()?,
                 socket,
             })
         };
-        endpoints
-            .iter()
-            .map(|endpoint| bind(endpoint).map_err(|error| explain(endpoint, &error)))
+        ids.iter()
+            .map(|id| bind(id).map_err(|error| explain(id, &error)))
             .collect()
     }
 
@@ -99,19 +100,21 @@ impl Listeners {
         runtime: &Handle,
         serve: impl Fn(Accepted) + Send + Sync + 'static,
     ) {
-        if self.all().any(|open| open.endpoint == bound.endpoint) {
+        if self.all().any(|open| open.id == bound.id) {
             return;
         }
-        info!(listener = bound.endpoint.name, address = %bound.local, "listening");
+        info!(listener = bound.id.name, address = %bound.local, "listening");
         let (stop, stopped) = oneshot::channel();
         let listener = bound.clone();
         let task = runtime.spawn(async move {
             tokio::select! {
-                Err(fault) = listener.accept_forever(&serve) => error!("cannot accept on {}: {fault}", listener.local),
+                () = listener.accept_forever(&serve) => {}
                 _ = stopped => {}
             }
             // The kernel has accepted these already, and would reset them with the socket.
-            std::iter::from_fn(|| listener.accept().ok()).take(u16::MAX.into()).for_each(&serve);
+            std::iter::from_fn(|| listener.accept().ok())
+                .take(u16::MAX.into())
+                .for_each(&serve);
         });
         self.0.push(Open { bound, stop, task });
     }
@@ -129,12 +132,8 @@ impl Listeners {
 
     /// A successor finds the sockets that were bound to port 0 by their order.
     pub(super) fn order_as(&mut self, wanted: &[Bound]) {
-        let place = |open: &Open| {
-            wanted
-                .iter()
-                .position(|b| b.endpoint == open.bound.endpoint)
-        };
-        self.0.sort_by_key(place);
+        let position = |open: &Open| wanted.iter().position(|b| b.id == open.bound.id);
+        self.0.sort_by_key(position);
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &Bound> {
@@ -143,25 +142,13 @@ impl Listeners {
 }
 
 impl Bound {
-    async fn accept_forever(&self, serve: &impl Fn(Accepted)) -> io::Result<()> {
-        // Only for its readiness: tokio's listener would tie each client to this thread's runtime.
-        let socket =
-            tokio::net::TcpStream::from_std(OwnedFd::from(self.socket.try_clone()?).into())?;
-        let (mut in_batch, mut is_failing) = (0, false);
+    /// No error ends it, since a listener that is bound must accept.
+    async fn accept_forever(&self, serve: &impl Fn(Accepted)) {
+        let mut registered = None;
+        let mut is_failing = false;
         loop {
-            socket.readable().await?;
-            match socket.try_io(Interest::READABLE, || self.accept()) {
-                Ok(accepted) => {
-                    serve(accepted);
-                    in_batch += 1;
-                    if in_batch % BATCH == 0 {
-                        tokio::task::yield_now().await;
-                    }
-                }
-                Err(fault) if fault.kind() == ErrorKind::WouldBlock => {
-                    (in_batch, is_failing) = (0, false);
-                }
-                Err(fault) if fault.kind() == ErrorKind::ConnectionAborted => {}
+            match self.accept_waiting(&mut registered, serve).await {
+                Ok(()) => is_failing = false,
                 Err(fault) => {
                     ACCEPT_ERRORS.inc();
                     if !std::mem::replace(&mut is_failing, true) {
@@ -173,6 +160,35 @@ impl Bound {
                     tokio::time::sleep(BACKOFF).await;
                 }
             }
+        }
+    }
+
+    /// Waits for a client, and accepts until `accept4` returns EAGAIN.
+    ///
+    /// `registered` is this socket as tokio knows it, and serves only to wait for readiness.
+    /// tokio's own listener would tie each client to this thread's runtime.
+    async fn accept_waiting(
+        &self,
+        registered: &mut Option<TcpStream>,
+        serve: &impl Fn(Accepted),
+    ) -> io::Result<()> {
+        let socket = match registered {
+            Some(socket) => socket,
+            None => registered.insert(TcpStream::from_std(
+                OwnedFd::from(self.socket.try_clone()?).into(),
+            )?),
+        };
+        socket.readable().await?;
+        loop {
+            for _ in 0..BATCH {
+                match socket.try_io(Interest::READABLE, || self.accept()) {
+                    Ok(accepted) => serve(accepted),
+                    Err(fault) if fault.kind() == ErrorKind::WouldBlock => return Ok(()),
+                    Err(fault) if fault.kind() == ErrorKind::ConnectionAborted => {}
+                    Err(fault) => return Err(fault),
+                }
+            }
+            tokio::task::yield_now().await;
         }
     }
 
@@ -189,19 +205,20 @@ impl Bound {
         Ok(Accepted {
             socket,
             address,
-            listener: self.endpoint.clone(),
+            listener: self.id.clone(),
         })
     }
 }
 
 impl Accepted {
     /// Joins the runtime of the calling thread.
-    pub(super) fn register(self) -> io::Result<Client> {
-        let stream = Stream::new(tokio::net::TcpStream::from_std(self.socket.into())?);
+    pub(super) fn into_client(self) -> io::Result<Client> {
+        let stream = Stream::new(TcpStream::from_std(self.socket.into())?);
         Ok(Client {
             stream,
             listener: self.listener,
             address: self.address,
+            proxy_header: None,
             accepted: Instant::now(),
         })
     }
@@ -211,12 +228,12 @@ impl Accepted {
     }
 }
 
-fn explain(endpoint: &Endpoint, error: &io::Error) -> anyhow::Error {
+fn explain(id: &ListenerId, error: &io::Error) -> anyhow::Error {
     let fix = match error.kind() {
         ErrorKind::AddrInUse => "; stop the program that has it, or choose another port",
         ErrorKind::PermissionDenied => "; a port below 1024 needs CAP_NET_BIND_SERVICE",
         ErrorKind::AddrNotAvailable => "; use an address of this host, or 0.0.0.0",
         _ => "",
     };
-    anyhow!("cannot listen on {}: {error}{fix}", endpoint.address)
+    anyhow!("cannot listen on {}: {error}{fix}", id.address)
 }

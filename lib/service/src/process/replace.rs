@@ -14,7 +14,7 @@ use tokio::io::AsyncReadExt;
 /// Tells a process that its standard output leads to the one that it replaces.
 const SUCCESSOR: &str = "EVERYHOP_IS_SUCCESSOR";
 const FIRST_DESCRIPTOR: i32 = 3;
-const PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) fn inherited_sockets() -> Vec<TcpListener> {
     let mut passed = listenfd::ListenFd::from_env();
@@ -25,8 +25,8 @@ pub(super) fn inherited_sockets() -> Vec<TcpListener> {
 
 /// Runs this process's command line again, and returns the new process's id once it serves.
 pub(super) async fn start_successor(listeners: Vec<Arc<TcpListener>>) -> Result<u32> {
-    let mut words = std::env::args_os();
-    let program = words.next().context("the command line is empty")?;
+    let mut args = std::env::args_os();
+    let program = args.next().context("the command line is empty")?;
     let mut sockets = Vec::new();
     for (child_fd, socket) in (FIRST_DESCRIPTOR..).zip(listeners) {
         sockets.push(FdMapping {
@@ -36,7 +36,7 @@ pub(super) async fn start_successor(listeners: Vec<Arc<TcpListener>>) -> Result<
     }
     let mut command = std::process::Command::new(&program);
     command
-        .args(words)
+        .args(args)
         .env(SUCCESSOR, "1")
         .env("LISTEN_FDS", sockets.len().to_string());
     command.stdout(Stdio::piped()).fd_mappings(sockets)?;
@@ -49,7 +49,7 @@ pub(super) async fn start_successor(listeners: Vec<Arc<TcpListener>>) -> Result<
         .stdout
         .take()
         .context("the new process has no output")?;
-    let fault = match tokio::time::timeout(PATIENCE, output.read_u8()).await {
+    let fault = match tokio::time::timeout(START_TIMEOUT, output.read_u8()).await {
         Ok(Ok(b'\n')) => {
             let pid = child.id().context("the new process has ended");
             // From here on it must outlive this process.

@@ -1,36 +1,38 @@
 //! The main thread of a running server: it answers signals and changed files.
 
-use std::net::TcpListener;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use certs::{CertLoader, Stamps};
+use certs::CertLoader;
 use sd_notify::NotifyState;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::task::{JoinSet, spawn_local};
+use tokio::task::{JoinSet, spawn_blocking, spawn_local};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
-use super::args::ADMIN;
 use super::listeners::{Bound, Listeners};
+use super::load::{Due, Loaded, load, refresh_trust, until_due};
+use super::replace;
 use super::workers::Workers;
-use super::{Loaded, Phase, ProcessArgs, Server, load, replace};
-use crate::telemetry::admin::Admin;
-use crate::telemetry::metrics::{self, CONNECTIONS_OPEN, LAST_RELOAD_OK, RELOADS};
+use crate::acceptor::Acceptor;
+use crate::admin::{self, Admin};
+use crate::change;
+use crate::phase::{Phase, phase};
+use crate::process_args::ProcessArgs;
+use crate::server::Server;
+use crate::settings::Flags;
+use crate::telemetry::metrics::{self, LAST_RELOAD_OK, RELOADS};
 use crate::telemetry::statsd;
-use crate::{Door, Flags, change};
 
-/// Files are reloaded once they have changed and then stayed the same for this long, so that a
-/// half-written one is not taken for the whole.
-const FILE_POLL: Duration = Duration::from_millis(500);
-const MAX_UNSETTLED_POLLS: u32 = 3;
 /// Ctrl-C comes from someone who is waiting.
-const INTERRUPT_DRAIN: Duration = Duration::from_secs(2);
+const INTERRUPT_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-struct Running<S: Server> {
-    flags: Flags<S::Args>,
+pub(super) struct Running<S: Server> {
+    flags: Arc<Flags<S::Args>>,
     process: ProcessArgs,
     /// It has the files that the last load read, whether or not that succeeded.
     certs: CertLoader,
@@ -40,136 +42,152 @@ struct Running<S: Server> {
     admin: Arc<Admin<S>>,
 }
 
-pub(super) async fn serve<S: Server>(
-    flags: Flags<S::Args>,
-    loaded: Loaded<S>,
-    certs: CertLoader,
-    inherited: Vec<TcpListener>,
-) -> Result<()> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    let (mut hangup, mut user2) = (
+pub(super) struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hangup: Signal,
+    user2: Signal,
+}
+
+pub(super) fn reload_signals() -> io::Result<[Signal; 2]> {
+    Ok([
         signal(SignalKind::hangup())?,
         signal(SignalKind::user_defined2())?,
-    );
-    let mut running = Running::<S>::start(flags, loaded, certs, inherited).await?;
-    let mut successor = JoinSet::new();
-    let (delay, limit) = loop {
-        tokio::select! {
-            _ = terminate.recv() => break (running.process.drain_delay, running.process.drain_timeout),
-            _ = interrupt.recv() => break (Duration::ZERO, INTERRUPT_DRAIN),
-            _ = hangup.recv() => running.reload().await,
-            () = changed(&mut running.certs) => running.reload().await,
-            _ = user2.recv(), if successor.is_empty() => {
-                let sockets = running.listeners.all().map(|bound| bound.socket.clone());
-                successor.spawn_local(replace::start_successor(sockets.collect()));
-            }
-            Some(Ok(started)) = successor.join_next() => match started {
-                Ok(pid) => {
-                    running.hand_over(pid, [terminate, interrupt], hangup).await;
-                    return Ok(());
-                }
-                Err(fault) => error!("the binary was not replaced, and this process goes on: {fault:#}"),
-            },
-        }
-    };
-    // A replacement that is not ready yet must not outlive the order to stop.
-    successor.shutdown().await;
-    notify(&[NotifyState::Stopping]);
-    running
-        .drain(delay, limit, [terminate, interrupt], hangup)
-        .await;
-    Ok(())
+    ])
+}
+
+impl Signals {
+    pub(super) fn new([hangup, user2]: [Signal; 2]) -> io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hangup,
+            user2,
+        })
+    }
 }
 
 impl<S: Server> Running<S> {
-    async fn start(
+    pub(super) async fn start(
         flags: Flags<S::Args>,
         loaded: Loaded<S>,
         certs: CertLoader,
         inherited: Vec<TcpListener>,
+        statsd_address: Option<SocketAddr>,
     ) -> Result<Self> {
         metrics::start(S::ROLE);
-        let listeners = Listeners::default();
-        let bound = listeners.bind(&loaded.endpoints, inherited)?;
-        let server = Arc::new(S::start(loaded.config).await?);
-        let workers = Workers::start(&server, &loaded.process)?;
-        // The process that this one replaces keeps serving until this one can.
-        while replace::is_successor() && !server.is_ready() {
-            sleep(Duration::from_millis(10)).await;
-        }
-        let (admin, process) = (Arc::new(Admin::new(server.clone())), loaded.process);
-        let mut running = Self {
-            flags,
-            process,
-            certs,
-            server,
-            workers,
-            listeners,
-            admin,
-        };
-        for fault in &running.certs.faults {
+        for error in &certs.faults {
             error!(
-                error = fault,
+                error,
                 "a file has a fault, and what does not need it is served"
             );
             LAST_RELOAD_OK.set(0);
         }
-        running.apply(bound, loaded.admin).await;
-        if let Some(server) = loaded.statsd {
-            spawn_local(statsd::run(server));
+        let listeners = Listeners::default();
+        let bound = listeners.bind(&loaded.listeners, inherited)?;
+        let server = Arc::new(S::start(loaded.config).await);
+        let workers = Workers::start(&server, loaded.process.threads())?;
+        // The process that this one replaces keeps serving until this one can.
+        while replace::is_successor() && !server.is_ready() {
+            sleep(Duration::from_millis(10)).await;
+        }
+        let mut running = Self {
+            flags: flags.into(),
+            process: loaded.process,
+            certs,
+            admin: Admin::new(server.clone()).into(),
+            server,
+            workers,
+            listeners,
+        };
+        running.listen(bound, loaded.admin).await;
+        if let Some(address) = statsd_address {
+            spawn_local(statsd::run(address));
         }
         replace::release_predecessor();
         notify(&[NotifyState::Ready]);
         Ok(running)
     }
 
-    async fn reload(&mut self) {
-        if let Ok(now) = NotifyState::monotonic_usec_now() {
-            notify(&[NotifyState::Reloading, now]);
-        }
-        self.reload_quietly().await;
-        notify(&[NotifyState::Ready]);
+    /// Returns when the process has drained.
+    pub(super) async fn serve(mut self, mut signals: Signals) {
+        let mut successor = JoinSet::new();
+        let (delay, drain_timeout) = loop {
+            tokio::select! {
+                _ = signals.terminate.recv() => break (self.process.drain_delay, self.process.drain_timeout),
+                _ = signals.interrupt.recv() => break (Duration::ZERO, INTERRUPT_DRAIN_TIMEOUT),
+                due = next_reload(&self.certs, &mut signals.hangup) => self.reload(due).await,
+                _ = signals.user2.recv(), if successor.is_empty() => {
+                    let sockets = self.listeners.all().map(|bound| bound.socket.clone());
+                    successor.spawn_local(replace::start_successor(sockets.collect()));
+                }
+                Some(Ok(started)) = successor.join_next() => match started {
+                    Ok(pid) => {
+                        info!(pid, "replaced");
+                        notify(&[NotifyState::MainPid(pid)]);
+                        self.listeners.close(|_| true).await;
+                        return self.drain(Duration::ZERO, self.process.drain_timeout, signals).await;
+                    }
+                    Err(fault) => error!("the binary was not replaced, and this process goes on: {fault:#}"),
+                },
+            }
+        };
+        // A replacement that is not ready yet must not outlive the order to stop.
+        successor.shutdown().await;
+        notify(&[NotifyState::Stopping]);
+        self.drain(delay, drain_timeout, signals).await;
     }
 
-    /// CAs and CRLs take effect first, whatever becomes of the rest.
-    async fn reload_quietly(&mut self) {
-        self.certs.begin_load();
-        change::announce();
+    async fn reload(&mut self, due: Due) {
+        if let Due::TrustOnly = due {
+            let files = std::mem::take(&mut self.certs.files);
+            self.with_certs_off_thread(refresh_trust).await;
+            self.certs.files = files;
+            return;
+        }
+        // Once it is stopping or replaced, this process must not tell systemd that it is ready.
+        let is_serving = phase() == Phase::Serving;
+        if is_serving && let Ok(now) = NotifyState::monotonic_usec_now() {
+            notify(&[NotifyState::Reloading, now]);
+        }
         let result = self.try_reload().await;
         let is_ok = result.is_ok() && self.certs.faults.is_empty();
         LAST_RELOAD_OK.set(is_ok.into());
         (RELOADS.with_label_values(&[if is_ok { "ok" } else { "failed" }])).inc();
-        self.certs
-            .warnings
-            .iter()
-            .for_each(|warning| warn!("{warning}"));
-        if let Err(fault) = result {
-            let error = format!("{fault:#}");
-            return error!(error, "reload failed, and only CAs and CRLs have changed");
+        match result {
+            Ok(()) => {
+                for error in &self.certs.faults {
+                    error!(
+                        error,
+                        "reload failed for one file, and the other changes apply"
+                    );
+                }
+                info!("reloaded");
+            }
+            Err(fault) => error!(
+                error = format!("{fault:#}"),
+                "reload failed, and the settings have not changed"
+            ),
         }
-        for error in &self.certs.faults {
-            error!(
-                error,
-                "reload failed for one file, and the other changes apply"
-            );
+        if is_serving {
+            notify(&[NotifyState::Ready]);
         }
-        info!("reloaded");
     }
 
     async fn try_reload(&mut self) -> Result<()> {
-        let loaded = load(&self.flags, &mut self.certs, Some(&*self.server));
-        let loaded = loaded?;
-        // A process that is closing takes new trust, but opens no listener.
-        let is_closing = super::phase() >= Phase::Closing;
-        let bound = (!is_closing)
-            .then(|| self.listeners.bind(&loaded.endpoints, Vec::new()))
+        let flags = self.flags.clone();
+        let server = self.server.clone();
+        let loading = self.with_certs_off_thread(move |certs| {
+            refresh_trust(certs);
+            load(&flags, certs, Some(&*server))
+        });
+        let loaded = loading.await?;
+        // A process that is draining opens no listener.
+        let bound = (phase() < Phase::Draining)
+            .then(|| self.listeners.bind(&loaded.listeners, Vec::new()))
             .transpose()?;
-        self.server.reload(loaded.config).await?;
-        let fixed =
-            |process: &ProcessArgs| (process.threads, process.log_level, process.statsd.clone());
+        self.server.reload(loaded.config).await;
+        let fixed = |it: &ProcessArgs| (it.threads, it.log_level, it.statsd.clone());
         if fixed(&loaded.process) != fixed(&self.process) {
             warn!(
                 "threads, log-level and statsd change at the next start or replacement (SIGUSR2)"
@@ -178,122 +196,100 @@ impl<S: Server> Running<S> {
         self.process = loaded.process;
         self.certs.commit_load();
         if let Some(bound) = bound {
-            self.apply(bound, loaded.admin).await;
+            self.listen(bound, loaded.admin).await;
         }
         change::announce();
         Ok(())
     }
 
-    async fn apply(&mut self, bound: Vec<Bound>, admin: Option<Door>) {
+    /// Reading files can take seconds, in which the admin endpoint and health checks must go on.
+    async fn with_certs_off_thread<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut CertLoader) -> T + Send + 'static,
+    ) -> T {
+        let mut certs = std::mem::take(&mut self.certs);
+        let task = spawn_blocking(move || (work(&mut certs), certs));
+        let (result, certs) = task.await.expect("a load does not panic");
+        self.certs = certs;
+        result
+    }
+
+    /// Makes `bound` the open listeners.
+    async fn listen(&mut self, bound: Vec<Bound>, admin_acceptor: Option<Acceptor>) {
         metrics::set_expiries(self.certs.files.expiries());
-        self.workers
-            .limit(self.process.max_connections, S::DESCRIPTORS_PER_CLIENT);
-        if let Some(door) = admin {
-            self.admin.door.store(Some(door.into()));
+        (self.workers).set_limit(self.process.max_connections, S::DESCRIPTORS_PER_CLIENT);
+        if let Some(acceptor) = admin_acceptor {
+            self.admin.acceptor.store(Some(acceptor.into()));
         }
-        self.admin.bound.store(Arc::new(
-            bound
-                .iter()
-                .map(|b| (b.endpoint.name.clone(), b.local))
-                .collect(),
-        ));
-        self.listeners
-            .close(|old| !bound.iter().any(|new| new.endpoint == old.endpoint))
-            .await;
+        let addresses = bound.iter().map(|it| (it.id.name.clone(), it.local));
+        self.admin
+            .listener_addresses
+            .store(Arc::new(addresses.collect()));
+        (self
+            .listeners
+            .close(|old| bound.iter().all(|new| new.id != old.id)))
+        .await;
         for bound in bound.iter().cloned() {
-            let (admin, workers) = (self.admin.clone(), self.workers.clone());
-            if bound.endpoint.name == ADMIN {
+            if bound.id.name == admin::NAME {
+                let admin = self.admin.clone();
                 self.listeners
                     .open(bound, &Handle::current(), move |accepted| {
-                        accepted
-                            .register()
-                            .map(|client| spawn_local(admin.clone().serve(client)))
-                            .ok();
+                        if let Ok(client) = accepted.into_client() {
+                            spawn_local(admin.clone().serve(client));
+                        }
                     });
             } else {
-                self.listeners
-                    .open(bound, self.workers.acceptor(), move |accepted| {
-                        workers.assign(accepted)
-                    });
+                let workers = self.workers.clone();
+                let runtime = self.workers.accepting_runtime();
+                (self.listeners).open(bound, runtime, move |accepted| workers.assign(accepted));
             }
         }
         self.listeners.order_as(&bound);
     }
 
-    async fn hand_over(&mut self, pid: u32, stops: [Signal; 2], hangup: Signal) {
-        info!(pid, "replaced");
-        notify(&[NotifyState::MainPid(pid)]);
-        self.listeners.close(|_| true).await;
-        self.drain(Duration::ZERO, self.process.drain_timeout, stops, hangup)
-            .await;
-    }
-
-    /// A second SIGTERM or Ctrl-C cuts it short. Reloads go on, so that revocation still arrives.
-    async fn drain(
-        &mut self,
-        delay: Duration,
-        limit: Duration,
-        stops: [Signal; 2],
-        mut hangup: Signal,
-    ) {
-        let [mut terminate, mut interrupt] = stops;
-        info!(open = CONNECTIONS_OPEN.get(), "draining");
+    /// A second SIGTERM or Ctrl-C cuts it short. Reloads go on, so that revocations still arrive.
+    async fn drain(&mut self, delay: Duration, drain_timeout: Duration, mut signals: Signals) {
+        let workers = self.workers.clone();
+        info!(open = workers.open_connections(), "draining");
         let drained = async {
-            Phase::Leaving.begin();
-            sleep(delay).await;
-            self.listeners
-                .close(|bound| bound.endpoint.name != ADMIN)
-                .await;
-            Phase::Closing.begin();
-            let _ = timeout(limit, async {
-                loop {
-                    tokio::select! {
-                        () = all_closed() => return,
-                        _ = hangup.recv() => {}
-                        () = changed(&mut self.certs) => {}
-                    }
-                    self.reload_quietly().await;
-                }
-            })
-            .await;
+            Phase::DrainDelay.begin();
+            self.reload_until(sleep(delay), &mut signals.hangup).await;
+            (self.listeners.close(|bound| bound.id.name != admin::NAME)).await;
+            Phase::Draining.begin();
+            let closed = timeout(drain_timeout, all_closed(&workers));
+            self.reload_until(closed, &mut signals.hangup).await;
         };
         tokio::select! {
             () = drained => {}
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = signals.terminate.recv() => {}
+            _ = signals.interrupt.recv() => {}
         }
-        let cut = CONNECTIONS_OPEN.get();
+        let cut = workers.open_connections();
         Phase::Stopping.begin();
-        let _ = timeout(Duration::from_secs(1), all_closed()).await;
+        let _ = timeout(Duration::from_secs(1), all_closed(&workers)).await;
         info!(cut, "stopped");
     }
-}
 
-/// Waits until a reload is due. A file that keeps changing delays it, but not the CAs and CRLs.
-async fn changed(certs: &mut CertLoader) {
-    let mut previous: Option<Stamps> = None;
-    let mut unsettled_polls = 0;
-    loop {
-        sleep(FILE_POLL).await;
-        let now = certs.files.stamps_now();
-        let has_settled = previous.as_ref() == Some(&now);
-        if has_settled && (now != *certs.files.stamps_when_read() || certs.files.is_reload_due()) {
-            return;
+    async fn reload_until(&mut self, end: impl Future, hangup: &mut Signal) {
+        let mut end = std::pin::pin!(end);
+        loop {
+            tokio::select! {
+                _ = &mut end => return,
+                due = next_reload(&self.certs, hangup) => self.reload(due).await,
+            }
         }
-        unsettled_polls = if has_settled { 0 } else { unsettled_polls + 1 };
-        if unsettled_polls > MAX_UNSETTLED_POLLS {
-            unsettled_polls = 0;
-            let watched = std::mem::take(&mut certs.files);
-            certs.begin_load();
-            certs.files = watched;
-            change::announce();
-        }
-        previous = Some(now);
     }
 }
 
-async fn all_closed() {
-    while CONNECTIONS_OPEN.get() > 0 {
+async fn next_reload(certs: &CertLoader, hangup: &mut Signal) -> Due {
+    tokio::select! {
+        _ = hangup.recv() => Due::Everything,
+        due = until_due(certs) => due,
+    }
+}
+
+async fn all_closed(workers: &Workers) {
+    while workers.open_connections() > 0 {
         sleep(Duration::from_millis(10)).await;
     }
 }

@@ -1,108 +1,109 @@
-//! The worker threads, and the choice of one for each new connection.
+//! The worker threads, the connection limit, and the choice of a worker for each new connection.
 
+use std::io;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc as std_mpsc};
 
 use anyhow::{Context, Result};
-use futures_util::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Handle, LocalOptions, LocalRuntime};
 use tokio::sync::mpsc;
+use tokio::task::spawn_local;
 
 use super::listeners::Accepted;
-use super::{ProcessArgs, Server};
+use crate::server::Server;
 use crate::telemetry::metrics::{CONNECTIONS_LIMIT, CONNECTIONS_OPEN, CONNECTIONS_REFUSED};
 
-pub(super) struct Workers(Vec<Worker>);
+const REFUSALS_PER_WARNING: u64 = 10_000;
+
+pub(super) struct Workers {
+    workers: Vec<Worker>,
+    max_connections: AtomicUsize,
+    refused: AtomicU64,
+}
 
 struct Worker {
     runtime: Handle,
     /// Bounded by the connection limit, which counts what is queued here.
-    queue: mpsc::UnboundedSender<(Accepted, Place)>,
+    queue: mpsc::UnboundedSender<(Accepted, ConnectionPermit)>,
     open: Arc<AtomicUsize>,
 }
 
-/// One connection's share of the limit and of its worker's load.
-struct Place(Arc<AtomicUsize>);
+/// Counts one connection against its worker, and so against the limit.
+struct ConnectionPermit(Arc<AtomicUsize>);
 
 impl Workers {
-    pub(super) fn start<S: Server>(server: &Arc<S>, process: &ProcessArgs) -> Result<Arc<Self>> {
-        let most = getrlimit(Resource::Nofile).maximum;
-        // The soft limit is often 1,024, for the sake of select(), which nothing here uses.
-        let _ = setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: most,
-                maximum: most,
-            },
-        );
-        grow_descriptor_table();
-        let workers = (0..process.threads()).map(|number| Worker::start(server.clone(), number));
-        Ok(Arc::new(Self(
-            workers
-                .collect::<Result<_>>()
-                .context("cannot start a worker thread")?,
-        )))
+    pub(super) fn start<S: Server>(server: &Arc<S>, threads: usize) -> Result<Arc<Self>> {
+        raise_descriptor_limit();
+        let workers = (0..threads).map(|number| Worker::start(server.clone(), number));
+        Ok(Arc::new(Self {
+            workers: (workers.collect::<Result<_>>()).context("cannot start a worker thread")?,
+            max_connections: AtomicUsize::new(0),
+            refused: AtomicU64::new(0),
+        }))
     }
 
-    /// Accepting on a worker spares a lone worker any hand-over between threads.
-    pub(super) fn acceptor(&self) -> &Handle {
-        &self.0[0].runtime
+    /// Accepting runs on a worker, so that with only one, no connection changes threads.
+    pub(super) fn accepting_runtime(&self) -> &Handle {
+        &self.workers[0].runtime
     }
 
-    pub(super) fn limit(&self, chosen: Option<u32>, descriptors_per_client: u64) {
-        let descriptors = getrlimit(Resource::Nofile)
-            .current
-            .unwrap_or(u64::MAX)
-            .min(u32::MAX.into());
+    pub(super) fn set_limit(&self, configured: Option<u32>, descriptors_per_client: u64) {
+        let descriptors = descriptor_limit().min(u32::MAX.into());
         // Reloads, health checks, Redis and the admin endpoint need some too.
-        let reserve = (descriptors / 16).clamp(32, 4096) + 8 * self.0.len() as u64;
+        let reserve = (descriptors / 16).clamp(32, 4096) + 8 * self.workers.len() as u64;
         let allowed = (descriptors.saturating_sub(reserve) / descriptors_per_client).max(1);
-        CONNECTIONS_LIMIT.set(chosen.map_or(allowed as i64, i64::from));
+        let limit = configured.map_or(allowed, u64::from);
+        self.max_connections.store(limit as usize, Relaxed);
+        CONNECTIONS_LIMIT.set(limit as i64);
     }
 
+    pub(super) fn open_connections(&self) -> usize {
+        self.workers.iter().map(|it| it.open.load(Relaxed)).sum()
+    }
+
+    /// Gives a connection to the worker that has the fewest, or resets it at the limit.
     pub(super) fn assign(&self, accepted: Accepted) {
-        let idlest = self.0.iter().min_by_key(|worker| worker.open.load(Relaxed));
-        let Some(worker) = idlest.filter(|_| CONNECTIONS_OPEN.get() < CONNECTIONS_LIMIT.get())
-        else {
-            if CONNECTIONS_REFUSED.get().is_multiple_of(10_000) {
-                tracing::warn!(
-                    limit = CONNECTIONS_LIMIT.get(),
-                    "refusing clients at --max-connections"
-                );
+        let limit = self.max_connections.load(Relaxed);
+        let least_loaded = self.workers.iter().min_by_key(|it| it.open.load(Relaxed));
+        let Some(worker) = least_loaded.filter(|_| self.open_connections() < limit) else {
+            if (self.refused.fetch_add(1, Relaxed)).is_multiple_of(REFUSALS_PER_WARNING) {
+                tracing::warn!(limit, "refusing clients at --max-connections");
             }
             CONNECTIONS_REFUSED.inc();
             return accepted.reset();
         };
-        let _ = worker.queue.send((accepted, Place::new(&worker.open)));
+        let _ = (worker.queue).send((accepted, ConnectionPermit::new(&worker.open)));
     }
 }
 
 impl Worker {
     fn start<S: Server>(server: Arc<S>, number: usize) -> Result<Self> {
-        let (queue, mut incoming) = mpsc::unbounded_channel::<(Accepted, Place)>();
+        let (queue, mut incoming) = mpsc::unbounded_channel::<(Accepted, ConnectionPermit)>();
         let (started, outcome) = std_mpsc::channel();
-        std::thread::Builder::new()
-            .name(format!("worker-{number}"))
-            .spawn(move || {
-                let runtime = match super::runtime() {
-                    Ok(runtime) => runtime,
-                    Err(error) => return drop(started.send(Err(error))),
-                };
-                let dispatch = async move {
-                    let worker = Rc::new(server.worker());
-                    let _ = started.send(Ok(Handle::current()));
-                    while let Some((accepted, place)) = incoming.recv().await {
-                        if let Ok(client) = accepted.register() {
-                            tokio::task::spawn_local(
-                                S::serve(worker.clone(), client).map(|()| drop(place)),
-                            );
-                        }
-                    }
-                };
-                let _ = runtime.block_on(runtime.spawn_local(dispatch));
-            })?;
+        let thread = std::thread::Builder::new().name(format!("worker-{number}"));
+        thread.spawn(move || {
+            let runtime = match runtime() {
+                Ok(runtime) => runtime,
+                Err(error) => return drop(started.send(Err(error))),
+            };
+            let dispatch = async move {
+                let worker = Rc::new(server.worker());
+                let _ = started.send(Ok(Handle::current()));
+                while let Some((accepted, permit)) = incoming.recv().await {
+                    let Ok(mut client) = accepted.into_client() else {
+                        continue;
+                    };
+                    let worker = worker.clone();
+                    spawn_local(async move {
+                        S::serve(&worker, &mut client).await;
+                        drop((client, permit));
+                    });
+                }
+            };
+            let _ = runtime.block_on(runtime.spawn_local(dispatch));
+        })?;
         Ok(Self {
             runtime: outcome.recv()??,
             queue,
@@ -111,18 +112,7 @@ impl Worker {
     }
 }
 
-/// Each time that Linux doubles a threaded process's table, the caller waits milliseconds for an
-/// RCU grace period. That must not be a worker, in the first burst of clients.
-fn grow_descriptor_table() {
-    const MOST: u64 = 1 << 17;
-    let size = getrlimit(Resource::Nofile)
-        .current
-        .unwrap_or(MOST)
-        .min(MOST);
-    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), size as i32 - 1);
-}
-
-impl Place {
+impl ConnectionPermit {
     fn new(open: &Arc<AtomicUsize>) -> Self {
         CONNECTIONS_OPEN.inc();
         open.fetch_add(1, Relaxed);
@@ -130,9 +120,34 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
         CONNECTIONS_OPEN.dec();
     }
+}
+
+/// A runtime for the calling thread alone.
+pub(super) fn runtime() -> io::Result<LocalRuntime> {
+    (Builder::new_current_thread().enable_all()).build_local(LocalOptions::default())
+}
+
+fn descriptor_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// The soft limit is often 1,024, for the sake of select(2), which nothing here uses.
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+    // Each time that Linux doubles a threaded process's descriptor table, the caller waits
+    // milliseconds for an RCU grace period. So grow it now, and not in the first burst of clients.
+    let highest = descriptor_limit().min(1 << 17) - 1;
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), highest as i32);
 }

@@ -6,12 +6,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use certs::Files;
 use toml::Value;
 
-use crate::ProcessArgs;
+use super::flags::command;
+use crate::process_args::ProcessArgs;
 
 #[derive(Clone, Debug, Default)]
 pub struct Table {
     /// Where it is, for errors: `listener 2 of proxy.toml`.
-    place: String,
+    location: String,
     entries: toml::Table,
 }
 
@@ -44,28 +45,28 @@ impl Table {
         Self::new(file.to_string(), entries)
     }
 
-    fn new(place: String, written: toml::Table) -> Result<Self> {
+    fn new(location: String, written: toml::Table) -> Result<Self> {
         let mut entries = toml::Table::new();
         for (key, value) in written {
             let is_new = entries.insert(key.replace('_', "-"), value).is_none();
-            ensure!(is_new, "{place} sets {key:?} twice, with - and with _");
+            ensure!(is_new, "{location} sets {key:?} twice, with - and with _");
         }
-        Ok(Self { place, entries })
+        Ok(Self { location, entries })
     }
 
-    pub fn place(&self) -> &str {
-        &self.place
+    pub fn location(&self) -> &str {
+        &self.location
     }
 
     /// The tables written `[[key]]`.
     pub fn list(&self, key: &str) -> Result<Vec<Self>> {
-        let wrong = || format!("write each {key} in {} under [[{key}]]", self.place);
+        let wrong = || format!("write each {key} in {} under [[{key}]]", self.location);
         let Some(value) = self.entries.get(key) else {
             return Ok(Vec::new());
         };
         let table = |(number, item): (usize, &Value)| {
-            let place = format!("{key} {number} of {}", self.place);
-            Self::new(place, item.as_table().with_context(wrong)?.clone())
+            let location = format!("{key} {number} of {}", self.location);
+            Self::new(location, item.as_table().with_context(wrong)?.clone())
         };
         (1..)
             .zip(value.as_array().with_context(wrong)?)
@@ -75,15 +76,15 @@ impl Table {
 
     /// The tables written `[key.NAME]`, with their names.
     pub fn named(&self, key: &str) -> Result<Vec<(String, Self)>> {
-        let wrong = || format!("write each {key} in {} under [{key}.NAME]", self.place);
+        let wrong = || format!("write each {key} in {} under [{key}.NAME]", self.location);
         let Some(value) = self.entries.get(key) else {
             return Ok(Vec::new());
         };
         let table = |(name, item): (&String, &Value)| {
-            let place = format!("{key} {name:?} of {}", self.place);
+            let location = format!("{key} {name:?} of {}", self.location);
             Ok((
                 name.clone(),
-                Self::new(place, item.as_table().with_context(wrong)?.clone())?,
+                Self::new(location, item.as_table().with_context(wrong)?.clone())?,
             ))
         };
         value
@@ -96,7 +97,7 @@ impl Table {
 
     /// Refuses any key that is neither a flag of `T` nor one of `tables`.
     pub fn check_keys<T: clap::Args>(&self, tables: &[&str]) -> Result<()> {
-        let command = super::command::<T>();
+        let command = command::<T>();
         let flags = command.get_arguments().filter_map(clap::Arg::get_long);
         let known: Vec<&str> = flags
             .filter(|flag| !["config", "check"].contains(flag))
@@ -113,22 +114,22 @@ impl Table {
             self.first_key_of::<ProcessArgs>() != Some(unknown),
             "{} has the key {unknown:?}, which is for the whole process; \
              give it as a flag, or at the top of the file, above every table",
-            self.place
+            self.location
         );
-        let likeness = |key: &str| strsim::jaro_winkler(key, &unknown.to_lowercase());
+        let similarity = |key: &str| strsim::jaro_winkler(key, &unknown.to_lowercase());
         let nearest = known
             .iter()
-            .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+            .max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
         bail!(
             "{} has the unknown key {unknown:?}; the nearest is {:?}",
-            self.place,
+            self.location,
             nearest.unwrap_or(&"")
         )
     }
 
     /// Any key here that is a flag of `T`.
     pub fn first_key_of<T: clap::Args>(&self) -> Option<&str> {
-        let command = super::command::<T>();
+        let command = command::<T>();
         let is_flag = |key: &&str| {
             command
                 .get_arguments()
@@ -147,7 +148,7 @@ impl Table {
             Value::String(text) => Ok(text.clone()),
             Value::Array(_) | Value::Table(_) => Err(anyhow!(
                 "{key} in {} takes a value or a list of values, not a table",
-                self.place
+                self.location
             )),
             other => Ok(other.to_string()),
         };

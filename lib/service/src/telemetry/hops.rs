@@ -4,15 +4,14 @@ use std::sync::{Mutex, PoisonError};
 
 use certs::{Identity, Negotiated, Summary, Trust};
 use prometheus::IntCounter;
-use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
+use transport::{CertificateDer, ClientTls, ServerTls, Stream};
 
 use super::metrics::HANDSHAKES;
-use crate::Stream;
 
 pub const FORMAT: u32 = 1;
 /// Bounds the report, since a target may echo any ALPN name that a client offers.
-const MOST_KINDS: usize = 64;
+const MAX_COUNTS: usize = 64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -93,13 +92,13 @@ pub struct Count {
 
 /// Counts the handshakes of one hop, for `/hops` and the metrics. Keep it across reloads.
 #[derive(Debug)]
-pub struct Tally {
+pub struct HandshakeCounter {
     direction: Direction,
-    seen: Mutex<Seen>,
+    handshakes: Mutex<Handshakes>,
 }
 
 #[derive(Debug, Default)]
-struct Seen {
+struct Handshakes {
     counts: Vec<(Count, IntCounter)>,
     chain: Vec<CertificateDer<'static>>,
 }
@@ -109,14 +108,16 @@ impl Hop {
         direction: Direction,
         address: impl ToString,
         transport: Transport,
-        tally: &Tally,
+        counter: &HandshakeCounter,
     ) -> Self {
-        let seen = tally.seen.lock().unwrap_or_else(PoisonError::into_inner);
-        let (negotiated, chain) = (
-            seen.counts.iter().map(|(count, _)| count.clone()).collect(),
-            seen.chain.clone(),
-        );
-        drop(seen);
+        let handshakes = counter
+            .handshakes
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let counts = handshakes.counts.iter().map(|(count, _)| count.clone());
+        let negotiated = counts.collect();
+        let chain = handshakes.chain.clone();
+        drop(handshakes);
         Self {
             direction,
             address: address.to_string(),
@@ -137,6 +138,19 @@ impl Hop {
 }
 
 impl Policy {
+    pub fn of_server(tls: &ServerTls) -> Self {
+        let clients = tls.clients().map(|store| store.current());
+        Self::new(tls.policy(), Some(tls.identity()), clients.as_ref())
+    }
+
+    pub fn of_client(tls: &ClientTls) -> Self {
+        Self::new(
+            &tls.policy,
+            tls.identity.as_ref(),
+            Some(&tls.servers.current()),
+        )
+    }
+
     pub fn new(policy: &certs::Policy, identity: Option<&Identity>, trust: Option<&Trust>) -> Self {
         Self {
             min_version: policy.min_version.name().into(),
@@ -150,26 +164,29 @@ impl Policy {
     }
 }
 
-impl Tally {
+impl HandshakeCounter {
     pub fn new(direction: Direction) -> Self {
         Self {
             direction,
-            seen: Mutex::default(),
+            handshakes: Mutex::default(),
         }
     }
 
     /// Counts the stream's finished handshake.
     pub fn record(&self, stream: &Stream) {
-        let Some(negotiated) = stream.tls().map(Negotiated::of) else {
+        let Some(negotiated) = stream.negotiated() else {
             return;
         };
         let chain = stream.peer_chain();
-        let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut handshakes = self
+            .handshakes
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         // A resumed session brings back an older chain than the one that the peer now presents.
-        if seen.chain != chain && (!negotiated.resumed || seen.chain.is_empty()) {
-            seen.chain = chain.to_vec();
+        if handshakes.chain != chain && (!negotiated.resumed || handshakes.chain.is_empty()) {
+            handshakes.chain = chain.to_vec();
         }
-        if let Some((known, metric)) = seen
+        if let Some((known, metric)) = handshakes
             .counts
             .iter_mut()
             .find(|(c, _)| c.negotiated == negotiated)
@@ -197,8 +214,8 @@ impl Tally {
             &resumed.to_string(),
         ]);
         metric.inc();
-        if seen.counts.len() < MOST_KINDS {
-            seen.counts.push((
+        if handshakes.counts.len() < MAX_COUNTS {
+            handshakes.counts.push((
                 Count {
                     negotiated,
                     count: 1,

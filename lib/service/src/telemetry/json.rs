@@ -12,13 +12,12 @@ use tracing::{Event, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 
-use super::log::Sink;
-
-pub(super) struct JsonLines;
+/// With the function that gives its writer.
+pub(super) struct JsonLines<W>(pub(super) fn() -> W);
 
 struct Line(Vec<u8>);
 
-impl<S: Subscriber> Layer<S> for JsonLines {
+impl<S: Subscriber, W: Write + 'static> Layer<S> for JsonLines<W> {
     fn on_event(&self, event: &Event, _: Context<S>) {
         let mut line = Line(Vec::with_capacity(1024));
         let now = humantime::format_rfc3339_micros(SystemTime::now());
@@ -26,7 +25,7 @@ impl<S: Subscriber> Layer<S> for JsonLines {
         line.add("level", event.metadata().level().as_str());
         event.record(&mut line);
         line.0.extend_from_slice(b"}\n");
-        let _ = Sink.write(&line.0);
+        let _ = self.0().write(&line.0);
     }
 }
 

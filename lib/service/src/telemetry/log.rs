@@ -12,9 +12,9 @@ use tracing_subscriber::prelude::*;
 use super::json::JsonLines;
 use super::metrics::LOG_LINES_DROPPED;
 
-const MOST_QUEUED: usize = 4 << 20;
-/// Lines gather for this long, so that a busy server pays for one write and not for each line.
-const PAUSE: Duration = Duration::from_millis(100);
+const MAX_QUEUED: usize = 4 << 20;
+/// Lines are queued for this long, so that a busy server pays for one write and not for each line.
+const WRITE_INTERVAL: Duration = Duration::from_millis(100);
 /// A pipe keeps a write of this size whole, even while an old and a new process share it.
 const ATOMIC_WRITE: usize = 4096;
 
@@ -48,7 +48,7 @@ pub(crate) fn init_at(level: Level) {
             )
             .init();
         } else {
-            base.with(JsonLines).init();
+            base.with(JsonLines(|| Sink)).init();
         }
         std::thread::spawn(write_out).thread().clone()
     });
@@ -64,7 +64,7 @@ pub fn flush() {
     }
 }
 
-pub(super) struct Sink;
+struct Sink;
 
 impl Write for Sink {
     /// The subscriber writes each line with one call.
@@ -73,7 +73,7 @@ impl Write for Sink {
         if std::mem::take(&mut queue.is_asleep) {
             FILLED.notify_one();
         }
-        if queue.lines.len() < MOST_QUEUED {
+        if queue.lines.len() < MAX_QUEUED {
             queue.lines.extend_from_slice(line);
         } else {
             LOG_LINES_DROPPED.inc();
@@ -112,7 +112,7 @@ fn write_out() {
             rest = &rest[end..];
         }
         queue().is_writing = false;
-        std::thread::park_timeout(PAUSE);
+        std::thread::park_timeout(WRITE_INTERVAL);
     }
 }
 

@@ -3,9 +3,11 @@
 use std::sync::LazyLock;
 
 use prometheus::core::Collector;
+use prometheus::proto::{self, MetricFamily};
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
 };
+use rustix::time::{ClockId, clock_gettime};
 
 pub(crate) static CONNECTIONS_OPEN: LazyLock<IntGauge> = LazyLock::new(|| {
     gauge(
@@ -34,13 +36,13 @@ pub(crate) static ACCEPT_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
 pub(crate) static HANDSHAKES_WAITING: LazyLock<IntGauge> = LazyLock::new(|| {
     gauge(
         "everyhop_handshakes_waiting",
-        "New handshakes that wait at the gate",
+        "New handshakes that wait for the handshake limiter",
     )
 });
 pub(crate) static HANDSHAKES_SHED: LazyLock<IntCounter> = LazyLock::new(|| {
     counter(
         "everyhop_handshakes_shed_total",
-        "Handshakes refused at a full gate",
+        "Clients refused because too many handshakes or large hellos were waiting",
     )
 });
 pub(crate) static HANDSHAKES: LazyLock<IntCounterVec> = LazyLock::new(|| {
@@ -101,6 +103,22 @@ pub(crate) fn start(role: &str) {
     LAST_RELOAD_OK.set(1);
 }
 
+/// Every series, as it is now.
+pub(crate) fn gather() -> Vec<MetricFamily> {
+    let mut families = prometheus::gather();
+    // The process collector rounds this down to whole seconds.
+    let cpu = families
+        .iter_mut()
+        .filter(|it| it.name() == "process_cpu_seconds_total");
+    for metric in cpu.flat_map(MetricFamily::mut_metric) {
+        let time = clock_gettime(ClockId::ProcessCPUTime);
+        let mut counter = proto::Counter::default();
+        counter.set_value(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9);
+        metric.set_counter(counter);
+    }
+    families
+}
+
 pub(crate) fn set_expiries(expiries: &[certs::Expiry]) {
     EXPIRY.reset();
     for expiry in expiries {
@@ -112,16 +130,16 @@ pub(crate) fn set_expiries(expiries: &[certs::Expiry]) {
 }
 
 /// Adds one to a gauge for as long as it lives.
-pub struct Held(IntGauge);
+pub struct GaugeGuard(IntGauge);
 
-impl Held {
+impl GaugeGuard {
     pub fn new(gauge: &IntGauge) -> Self {
         gauge.inc();
         Self(gauge.clone())
     }
 }
 
-impl Drop for Held {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.dec();
     }

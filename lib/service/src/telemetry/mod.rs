@@ -1,6 +1,5 @@
-//! What a server tells its operators: logs, metrics and the admin endpoint.
+//! What a server tells its operators: logs, metrics and the `/hops` report.
 
-pub(crate) mod admin;
 pub mod hops;
 mod json;
 pub mod log;

@@ -8,7 +8,7 @@ use prometheus::proto::{Metric, MetricFamily, MetricType};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Fits one Ethernet frame.
-const LARGEST_DATAGRAM: usize = 1432;
+const MAX_DATAGRAM: usize = 1432;
 
 pub(crate) async fn run(server: SocketAddr) {
     let local: SocketAddr = if server.is_ipv4() {
@@ -22,7 +22,7 @@ pub(crate) async fn run(server: SocketAddr) {
     };
     let mut totals = HashMap::new();
     loop {
-        for datagram in pack(lines(&prometheus::gather(), &mut totals)) {
+        for datagram in pack(lines(&super::metrics::gather(), &mut totals)) {
             let _ = socket.send_to(datagram.as_bytes(), server);
         }
         tokio::time::sleep(INTERVAL).await;
@@ -31,10 +31,13 @@ pub(crate) async fn run(server: SocketAddr) {
 
 /// Counters are sent as their increase over `totals`, and a histogram as its count and sum.
 fn lines(families: &[MetricFamily], totals: &mut HashMap<String, f64>) -> Vec<String> {
-    let (previous, mut lines) = (std::mem::take(totals), Vec::new());
+    let previous = std::mem::take(totals);
+    let mut lines = Vec::new();
     for family in families {
         for metric in family.get_metric() {
-            let (name, tags, histogram) = (family.name(), tags(metric), metric.get_histogram());
+            let name = family.name();
+            let tags = tags(metric);
+            let histogram = metric.get_histogram();
             let counts = match family.get_field_type() {
                 MetricType::COUNTER => vec![("", metric.get_counter().get_value())],
                 MetricType::HISTOGRAM => {
@@ -79,7 +82,7 @@ fn pack(lines: Vec<String>) -> Vec<String> {
     let mut datagrams: Vec<String> = Vec::new();
     for line in lines {
         match datagrams.last_mut() {
-            Some(last) if last.len() + line.len() < LARGEST_DATAGRAM => last.extend(["\n", &line]),
+            Some(last) if last.len() + line.len() < MAX_DATAGRAM => last.extend(["\n", &line]),
             _ => datagrams.push(line),
         }
     }
@@ -96,7 +99,8 @@ mod tests {
     fn a_counter_is_sent_as_its_increase_and_its_labels_stay_text() {
         let family =
             prometheus::IntCounterVec::new(prometheus::Opts::new("hits", "h"), &["who"]).unwrap();
-        let (hits, mut totals) = (family.with_label_values(&["a|c\nx:1"]), HashMap::new());
+        let hits = family.with_label_values(&["a|c\nx:1"]);
+        let mut totals = HashMap::new();
         hits.inc_by(5);
         assert_eq!(
             lines(&family.collect(), &mut totals),

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use certs::{Purpose, Reason, Trust, TrustStore};
 use rustls::pki_types::CertificateDer;
 
+use crate::limiter;
+
 /// The trust that a peer was last verified with. It is empty for a peer that needed no certificate.
 #[derive(Debug, Default)]
 pub struct TrustWatch(Option<Box<Watched>>);
@@ -25,33 +27,19 @@ pub enum Verdict {
 }
 
 impl TrustWatch {
-    pub fn new(store: &Arc<TrustStore>, trust: &Trust) -> Self {
+    pub(super) fn new(store: &Arc<TrustStore>, trust: &Trust) -> Self {
         Self(Some(Box::new(Watched {
             store: store.clone(),
             trust: trust.clone(),
         })))
     }
 
-    /// Whether the peer is due to be verified again. `required` is the store that a new connection
-    /// would meet. Without one, the store that admitted the peer goes on judging it.
-    pub fn is_outdated(&mut self, required: Option<&Arc<TrustStore>>) -> bool {
-        match (&mut self.0, required) {
-            (None, None) => false,
-            (None, Some(store)) => {
-                *self = Self::new(store, &Trust::empty());
-                true
-            }
-            (Some(watched), _) => {
-                if let Some(store) = required {
-                    watched.store = store.clone();
-                }
-                !watched.store.is_current(&watched.trust)
-            }
-        }
+    pub fn is_outdated(&self) -> bool {
+        (self.0.as_ref()).is_some_and(|watched| !watched.store.is_current(&watched.trust))
     }
 
     /// The leaf's own expiry and a lapsed CRL are no evidence against a peer that was admitted.
-    pub fn verify_again(&mut self, chain: &[CertificateDer], purpose: Purpose) -> Verdict {
+    pub fn verify(&mut self, chain: &[CertificateDer], purpose: Purpose) -> Verdict {
         let Some(watched) = &mut self.0 else {
             return Verdict::Trusted;
         };
@@ -72,17 +60,25 @@ impl TrustWatch {
         }
     }
 
-    /// The new verdict, if the trust has changed. Many connections ask at once, so they take turns.
-    pub async fn review(
+    /// The new verdict, if the trust has changed. `required` is the store that a new connection
+    /// would meet. Without one, the store that admitted the peer still decides.
+    ///
+    /// Many connections call this at once, so it waits for the handshake limiter.
+    pub async fn reverify(
         &mut self,
         chain: &[CertificateDer<'_>],
         purpose: Purpose,
         required: Option<Arc<TrustStore>>,
     ) -> Option<Verdict> {
-        if !self.is_outdated(required.as_ref()) {
+        match (&mut self.0, required) {
+            (Some(watched), Some(store)) => watched.store = store,
+            (None, Some(store)) => *self = Self::new(&store, &Trust::empty()),
+            (_, None) => {}
+        }
+        if !self.is_outdated() {
             return None;
         }
-        let _turn = crate::gate::turn().await;
-        Some(self.verify_again(chain, purpose))
+        let _permit = limiter::acquire().await;
+        Some(self.verify(chain, purpose))
     }
 }

@@ -5,12 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use certs::{Policy, TrustFiles};
 use clap::builder::RangedU64ValueParser;
 
-use crate::{Door, Endpoint, KeyPairFiles, Loader, ServerTlsSettings, units};
-
-pub(super) const ADMIN: &str = "admin";
+use crate::units;
 
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Process")]
@@ -82,57 +79,8 @@ impl ProcessArgs {
             .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
     }
 
-    pub(super) fn admin_endpoint(&self) -> Option<Endpoint> {
-        self.admin.map(|address| Endpoint {
-            name: ADMIN.into(),
-            address,
-        })
-    }
-
-    /// `None` also when its files have a fault, which must harm nothing else.
-    pub(super) fn admin_door(&self, loader: &mut Loader) -> Result<Option<Door>> {
-        let Some(endpoint) = self.admin_endpoint() else {
-            return Ok(None);
-        };
-        let address = endpoint.address;
-        let key_pair = KeyPairFiles::new(&self.admin_cert, &self.admin_key, "--admin-")?;
-        ensure!(
-            key_pair.is_some() || self.may_be_plain(address),
-            "--admin {address} is off loopback, so it needs --admin-cert and --admin-key, \
-             or --allow-plaintext-telemetry"
-        );
-        ensure!(
-            key_pair.is_some() || self.admin_client_ca.is_empty(),
-            "--admin-client-ca needs TLS: add --admin-cert and --admin-key"
-        );
-        ensure!(
-            self.admin_client_crl.is_empty() || !self.admin_client_ca.is_empty(),
-            "--admin-client-crl needs --admin-client-ca, the CA whose certificates it revokes"
-        );
-        let settings = key_pair.map(|key_pair| ServerTlsSettings {
-            policy: Policy::default(),
-            key_pair,
-            clients: (!self.admin_client_ca.is_empty()).then(|| TrustFiles {
-                cas: self.admin_client_ca.clone(),
-                crls: self.admin_client_crl.clone(),
-                ca_flag: "--admin-client-ca",
-            }),
-        });
-        match settings.map(|tls| tls.load(ADMIN, loader)).transpose() {
-            Ok(tls) => Ok(Some(Door {
-                endpoint,
-                tls,
-                believed: Vec::new(),
-                timeout: Duration::from_secs(10),
-            })),
-            Err(fault) => {
-                (loader.certs.faults).insert(format!("the admin endpoint: {fault:#}"));
-                Ok(None)
-            }
-        }
-    }
-
-    pub(super) fn statsd_address(&self) -> Result<Option<SocketAddr>> {
+    /// It is looked up only at start-up, so that DNS cannot fail a reload.
+    pub(crate) fn statsd_address(&self) -> Result<Option<SocketAddr>> {
         let Some(server) = &self.statsd else {
             return Ok(None);
         };
@@ -143,14 +91,14 @@ impl ProcessArgs {
             .min_by_key(SocketAddr::is_ipv6)
             .with_context(unknown)?;
         ensure!(
-            self.may_be_plain(address),
+            self.allows_plaintext_at(address),
             "--statsd {server} is off loopback and StatsD has no TLS; \
              run an agent on this host, or add --allow-plaintext-telemetry"
         );
         Ok(Some(address))
     }
 
-    fn may_be_plain(&self, address: SocketAddr) -> bool {
-        self.allow_plaintext_telemetry || address.ip().to_canonical().is_loopback()
+    pub(crate) fn allows_plaintext_at(&self, address: SocketAddr) -> bool {
+        self.allow_plaintext_telemetry || transport::net::is_loopback(&address.ip().to_string())
     }
 }

@@ -13,18 +13,23 @@ use std::time::{Duration, Instant};
 
 use service::{Phase, change, phase};
 use tokio::task::{AbortHandle, spawn_local};
+use transport::{Connector, Stream, TrustWatch};
 
-use crate::group::{Connector, Dial, Link, Target};
+use super::target::{DialOptions, Payload, Target};
+use crate::config::GroupConfig;
 use crate::metrics::WARM;
 
 /// Shorter than any server waits for its first request.
-const LIFE: Duration = Duration::from_secs(1);
-const MOST_OFFERS: usize = 8;
-const LONGEST_GREETING: usize = 4096;
+const MAX_IDLE: Duration = Duration::from_secs(1);
+const MAX_OFFERS: usize = 8;
+/// What a target that speaks first may send before it has a client.
+const MAX_EARLY_BYTES: usize = 4096;
 
 /// One worker's pools: for each target, one for each ALPN offer.
 #[derive(Default)]
-pub(crate) struct Warm(RefCell<HashMap<*const Target, Vec<Rc<Pool>>, foldhash::fast::RandomState>>);
+pub(crate) struct WarmPools(
+    RefCell<HashMap<*const Target, Vec<Rc<Pool>>, foldhash::fast::RandomState>>,
+);
 
 struct Pool {
     target: Arc<Target>,
@@ -32,18 +37,22 @@ struct Pool {
     connector: Arc<Connector>,
     offer: Vec<Vec<u8>>,
     demand: RefCell<Demand>,
-    /// Oldest first. One that is still being dialled has no link yet.
+    /// Oldest first. One that is still being dialled has no connection yet.
     slots: RefCell<VecDeque<Rc<Slot>>>,
 }
 
 #[derive(Default)]
 struct Slot {
-    link: RefCell<Option<Link>>,
-    keeper: RefCell<Option<AbortHandle>>,
+    connection: RefCell<Option<(Stream, TrustWatch)>>,
+    task: RefCell<Option<AbortHandle>>,
 }
 
-impl Warm {
-    pub(crate) fn take(&self, target: &Arc<Target>, offer: &[Vec<u8>]) -> Option<Link> {
+impl WarmPools {
+    pub(super) fn take(
+        &self,
+        target: &Arc<Target>,
+        offer: &[Vec<u8>],
+    ) -> Option<(Stream, TrustWatch)> {
         let pools = self.0.borrow();
         let pool = pools
             .get(&Arc::as_ptr(target))?
@@ -51,54 +60,62 @@ impl Warm {
             .find(|pool| pool.offer == offer && pool.is_current())?;
         let mut slots = pool.slots.borrow_mut();
         loop {
-            let ready = slots.iter().position(|slot| slot.link.borrow().is_some())?;
+            let ready = slots
+                .iter()
+                .position(|slot| slot.connection.borrow().is_some())?;
             let slot = slots.remove(ready)?;
-            slot.keeper.take()?.abort();
-            let mut link = slot.link.take()?;
-            let is_sound =
-                poll_spoiled(&mut link, &mut Context::from_waker(Waker::noop())).is_pending();
-            WARM.with_label_values(&[if is_sound { "used" } else { "discarded" }])
+            slot.task.take()?.abort();
+            let mut connection = slot.connection.take()?;
+            let is_open = poll_closed(&mut connection.0, &mut Context::from_waker(Waker::noop()))
+                .is_pending();
+            WARM.with_label_values(&[if is_open { "used" } else { "discarded" }])
                 .inc();
-            if is_sound {
-                return Some(link);
+            if is_open {
+                return Some(connection);
             }
         }
     }
 
-    /// Notes a finished client handshake that led to `target`, and tops up its pool.
-    pub(crate) fn refill(
-        &self,
-        target: &Arc<Target>,
-        offer: &[Vec<u8>],
-        most: usize,
-        patience: Duration,
-    ) {
+    /// Counts a finished client handshake that led to `target`, and tops up its pool.
+    pub(crate) fn refill(&self, target: &Arc<Target>, offer: &[Vec<u8>], config: &GroupConfig) {
         let now = Instant::now();
-        let Some(pool) = (most > 0).then(|| self.pool(target, offer, now)).flatten() else {
+        let max_size = config.args.warm_connections.into();
+        let Some(pool) = (max_size > 0)
+            .then(|| self.get_or_insert(target, offer, now))
+            .flatten()
+        else {
             return;
         };
-        let wanted = pool.demand.borrow_mut().count_client(now).min(most);
+        let wanted = pool.demand.borrow_mut().record_client(now).min(max_size);
         let mut slots = pool.slots.borrow_mut();
         while slots.len() < wanted {
             let slot = Rc::new(Slot::default());
-            let keeper = spawn_local(pool.clone().keep(slot.clone(), patience));
-            slot.keeper.replace(Some(keeper.abort_handle()));
+            let task = spawn_local(
+                pool.clone()
+                    .fill_slot(slot.clone(), config.args.connect_timeout),
+            );
+            slot.task.replace(Some(task.abort_handle()));
             slots.push_back(slot);
         }
     }
 
-    fn pool(&self, target: &Arc<Target>, offer: &[Vec<u8>], now: Instant) -> Option<Rc<Pool>> {
+    fn get_or_insert(
+        &self,
+        target: &Arc<Target>,
+        offer: &[Vec<u8>],
+        now: Instant,
+    ) -> Option<Rc<Pool>> {
         let mut all = self.0.borrow_mut();
-        let is_live = |pool: &Rc<Pool>| pool.is_current() && !pool.demand.borrow().has_lapsed(now);
+        let is_live = |pool: &Rc<Pool>| pool.is_current() && !pool.demand.borrow().is_idle(now);
         if !all.contains_key(&Arc::as_ptr(target)) {
             all.retain(|_, pools| pools.iter().any(is_live));
         }
         let pools = all.entry(Arc::as_ptr(target)).or_default();
         pools.retain(is_live);
-        if pools.len() < MOST_OFFERS && pools.iter().all(|pool| pool.offer != offer) {
+        if pools.len() < MAX_OFFERS && pools.iter().all(|pool| pool.offer != offer) {
             pools.push(Rc::new(Pool {
                 target: target.clone(),
-                connector: target.connector()?,
+                connector: target.refresh_connector()?,
                 offer: offer.to_vec(),
                 demand: RefCell::new(Demand::new(now)),
                 slots: RefCell::default(),
@@ -116,36 +133,37 @@ impl Pool {
         let is_same = |now: &Arc<Connector>| Arc::ptr_eq(now, &self.connector);
         phase() == Phase::Serving
             && !self.target.is_removed()
+            && !self.connector.is_stale()
             && self.target.connector().as_ref().is_some_and(is_same)
     }
 
-    /// Dials, then reads the connection while it waits. Taking it aborts this task.
-    async fn keep(self: Rc<Self>, slot: Rc<Slot>, patience: Duration) {
+    /// Dials, then reads the connection while it waits. Taking the connection aborts this task.
+    async fn fill_slot(self: Rc<Self>, slot: Rc<Slot>, connect_timeout: Duration) {
         let began = Instant::now();
+        let options = DialOptions {
+            proxy_header: &[],
+            payload: Payload::TlsOffering(&self.offer),
+        };
         // A failure is left for the next client's own attempt to find and report.
-        if let Ok(link) = self
+        if let Ok(connection) = self
             .target
-            .dial(
-                Dial {
-                    offer: Some(&self.offer),
-                    ..Dial::default()
-                },
-                patience,
-            )
+            .dial(options, (began + connect_timeout).into())
             .await
         {
             self.demand.borrow_mut().dial_time = began.elapsed();
-            slot.link.replace(Some(link));
+            slot.connection.replace(Some(connection));
+            let closed = poll_fn(|cx| match &mut *slot.connection.borrow_mut() {
+                Some((stream, _)) => poll_closed(stream, cx),
+                None => Poll::Pending,
+            });
             tokio::select! {
-                () = poll_fn(|cx| slot.link.borrow_mut().as_mut().map_or(Poll::Pending, |link| poll_spoiled(link, cx))) => {}
-                () = tokio::time::sleep(LIFE) => {}
+                () = closed => {}
+                () = tokio::time::sleep(MAX_IDLE) => {}
                 () = change::until(|| (!self.is_current()).then_some(())) => {}
             }
             WARM.with_label_values(&["discarded"]).inc();
-            if let Some(mut link) = slot.link.take() {
-                let _ = link
-                    .stream
-                    .poll_finish(&mut Context::from_waker(Waker::noop()), true);
+            if let Some((mut stream, _)) = slot.connection.take() {
+                let _ = stream.poll_close(&mut Context::from_waker(Waker::noop()));
             }
         }
         self.slots
@@ -154,17 +172,17 @@ impl Pool {
     }
 }
 
-/// Ready once the target has closed, sent an alert, or said more than a greeting.
-fn poll_spoiled(link: &mut Link, cx: &mut Context) -> Poll<()> {
-    while std::task::ready!(link.stream.poll_hold(cx)).is_ok()
-        && link.stream.held().len() <= LONGEST_GREETING
+/// Ready once the target has closed, sent an alert, or sent too much to keep.
+fn poll_closed(stream: &mut Stream, cx: &mut Context) -> Poll<()> {
+    while std::task::ready!(stream.poll_peek(cx)).is_ok()
+        && stream.peeked().len() <= MAX_EARLY_BYTES
     {}
     Poll::Ready(())
 }
 
 /// How many connections are worth keeping ready.
 struct Demand {
-    /// Clients a second, as an average that forgets with a time constant of one second.
+    /// Clients a second, as an exponential moving average with a time constant of one second.
     rate: f64,
     last_client: Instant,
     dial_time: Duration,
@@ -179,16 +197,16 @@ impl Demand {
         }
     }
 
-    fn count_client(&mut self, now: Instant) -> usize {
+    fn record_client(&mut self, now: Instant) -> usize {
         self.rate = self.rate * (-(now - self.last_client).as_secs_f64()).exp() + 1.0;
         self.last_client = now;
-        // Enough for bunched arrivals while replacements are dialled, but no more than will be used.
+        // Enough for bursts while replacements are dialled, but no more than will be used.
         let needed = 2.0 + (3.0 * self.rate * self.dial_time.as_secs_f64()).ceil();
-        needed.min(self.rate * LIFE.as_secs_f64() / 2.0) as usize
+        needed.min(self.rate * MAX_IDLE.as_secs_f64() / 2.0) as usize
     }
 
-    fn has_lapsed(&self, now: Instant) -> bool {
-        now - self.last_client > 5 * LIFE
+    fn is_idle(&self, now: Instant) -> bool {
+        now - self.last_client > 5 * MAX_IDLE
     }
 }
 
@@ -204,7 +222,10 @@ mod tests {
         };
         let arrivals =
             (0..10 * per_second).map(|n| start + Duration::from_secs(n.into()) / per_second);
-        arrivals.map(|now| demand.count_client(now)).last().unwrap()
+        arrivals
+            .map(|now| demand.record_client(now))
+            .last()
+            .unwrap()
     }
 
     #[test]

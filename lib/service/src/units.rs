@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 /// Adding anything longer to a clock could overflow it.
-const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text) {
-        Ok(duration) if duration <= LONGEST => Ok(duration),
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
         Ok(_) => Err("the longest duration is 10 years".into()),
         Err(_) => Err("expected a duration with its unit, such as 500ms, 60s or 5m".into()),
     }

@@ -1,6 +1,6 @@
-//! The TLS sessions of one target.
+//! The TLS sessions with one server.
 //!
-//! rustls's own store keeps eight tickets for each name. Targets that share a name would take each
+//! rustls's own store keeps eight tickets for each name. Servers that share a name would take each
 //! other's, and a burst of more than eight connections would fall back to full handshakes.
 
 use std::collections::VecDeque;
@@ -10,27 +10,25 @@ use rustls::NamedGroup;
 use rustls::client::{ClientSessionStore, Tls12ClientSessionValue, Tls13ClientSessionValue};
 use rustls::pki_types::ServerName;
 
-const MOST_TICKETS: usize = 128;
+const MAX_TICKETS: usize = 128;
 
 #[derive(Default)]
-pub(super) struct Sessions(Mutex<Stored>);
+pub(super) struct SessionCache(Mutex<Stored>);
 
 #[derive(Default)]
 struct Stored {
-    group: Option<NamedGroup>,
+    key_exchange: Option<NamedGroup>,
     tls12: Option<Tls12ClientSessionValue>,
     tls13: VecDeque<Tls13ClientSessionValue>,
 }
 
-impl Sessions {
+impl SessionCache {
     pub(super) fn clear(&self) {
         *self.stored() = Stored::default();
     }
 
-    /// Connections offer only the key exchange that worked last, to save a key share. Checks offer
-    /// all, so a target that learns a better one is noticed here.
-    pub(super) fn prefer(&self, group: NamedGroup) {
-        self.stored().group = Some(group);
+    pub(super) fn set_key_exchange(&self, key_exchange: NamedGroup) {
+        self.stored().key_exchange = Some(key_exchange);
     }
 
     fn stored(&self) -> MutexGuard<'_, Stored> {
@@ -38,13 +36,13 @@ impl Sessions {
     }
 }
 
-impl ClientSessionStore for Sessions {
+impl ClientSessionStore for SessionCache {
     fn set_kx_hint(&self, _: ServerName<'static>, group: NamedGroup) {
-        self.stored().group.get_or_insert(group);
+        self.stored().key_exchange.get_or_insert(group);
     }
 
     fn kx_hint(&self, _: &ServerName) -> Option<NamedGroup> {
-        self.stored().group
+        self.stored().key_exchange
     }
 
     fn set_tls12_session(&self, _: ServerName<'static>, session: Tls12ClientSessionValue) {
@@ -61,7 +59,7 @@ impl ClientSessionStore for Sessions {
 
     fn insert_tls13_ticket(&self, _: ServerName<'static>, ticket: Tls13ClientSessionValue) {
         let tickets = &mut self.stored().tls13;
-        if tickets.len() == MOST_TICKETS {
+        if tickets.len() == MAX_TICKETS {
             tickets.pop_front();
         }
         tickets.push_back(ticket);
@@ -72,8 +70,8 @@ impl ClientSessionStore for Sessions {
     }
 }
 
-impl std::fmt::Debug for Sessions {
+impl std::fmt::Debug for SessionCache {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("Sessions")
+        f.write_str("SessionCache")
     }
 }

@@ -9,6 +9,8 @@ use certs::{CertLoader, Identity, Purpose};
 pub struct KeyPairFiles {
     cert: PathBuf,
     key: PathBuf,
+    /// Who presents it, such as one route.
+    owner: String,
 }
 
 impl KeyPairFiles {
@@ -17,9 +19,14 @@ impl KeyPairFiles {
         cert: &Option<PathBuf>,
         key: &Option<PathBuf>,
         prefix: &str,
+        owner: &str,
     ) -> Result<Option<Self>> {
         match (cert.clone(), key.clone()) {
-            (Some(cert), Some(key)) => Ok(Some(Self { cert, key })),
+            (Some(cert), Some(key)) => Ok(Some(Self {
+                cert,
+                key,
+                owner: format!("{prefix}cert of {owner}"),
+            })),
             (Some(_), None) => bail!("{prefix}cert needs {prefix}key, its private key"),
             (None, Some(_)) => bail!("{prefix}key needs {prefix}cert, its certificate"),
             (None, None) => Ok(None),
@@ -27,6 +34,6 @@ impl KeyPairFiles {
     }
 
     pub(super) fn load(&self, certs: &mut CertLoader, purpose: Purpose) -> Result<Identity> {
-        certs.identity(&self.cert, &self.key, purpose)
+        certs.identity(&self.owner, &self.cert, &self.key, purpose)
     }
 }

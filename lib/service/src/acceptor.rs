@@ -1,4 +1,4 @@
-//! A listener's settings, and what happens between accepting a client and its first request.
+//! A listener's settings, and the acceptor of the backend's and the admin endpoint's clients.
 
 use std::future::pending;
 use std::net::{IpAddr, SocketAddr};
@@ -9,13 +9,16 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use certs::{KeyExchange, Policy, Purpose, TrustFiles, Version};
 use ipnet::IpNet;
-use rustls::pki_types::CertificateDer;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep_until};
+use transport::{CertificateDer, KeyPairFiles, ServerTls, ServerTlsSettings, TrustWatch, Verdict};
 
-use super::{KeyPairFiles, ServerTls, ServerTlsSettings, TrustWatch, Verdict};
-use crate::hops::{Direction, Hop, Tally, Transport};
-use crate::{Client, Endpoint, Loader, Refusal, change, gate, units};
+use crate::admission::{Admission, Refusal};
+use crate::client::{Client, ListenerId};
+use crate::phase::{Phase, phase};
+use crate::settings::Loader;
+use crate::telemetry::hops::{self, Direction, HandshakeCounter, Hop, Transport};
+use crate::{change, units};
 
 /// The settings of one listener.
 #[derive(clap::Args, Clone, Debug)]
@@ -49,7 +52,7 @@ pub struct ListenArgs {
     #[arg(long, value_name = "GROUP,…", value_delimiter = ',')]
     pub key_exchange: Vec<KeyExchange>,
 
-    /// Require and believe a PROXY header (v1 or v2) from this network; repeatable
+    /// Require and trust a PROXY header (v1 or v2) from this network; repeatable
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     pub accept_proxy_protocol: Vec<IpNet>,
 
@@ -62,122 +65,121 @@ pub struct ListenArgs {
     pub allow_plaintext: bool,
 }
 
-/// A listener with one certificate or none: everything between accept and the first request.
+/// Admits the clients of a listener that has one certificate, or none.
 #[derive(Debug)]
-pub struct Door {
-    pub endpoint: Endpoint,
-    pub tls: Option<ServerTls>,
-    pub(crate) believed: Vec<IpNet>,
-    pub(crate) timeout: Duration,
+pub struct Acceptor {
+    pub id: ListenerId,
+    pub(crate) tls: Option<ServerTls>,
+    pub(crate) trusted_proxies: Vec<IpNet>,
+    pub(crate) handshake_timeout: Duration,
 }
 
-impl Door {
+impl Acceptor {
     pub fn load(args: &ListenArgs, name: &str, loader: &mut Loader) -> Result<Self> {
-        let endpoint = args.endpoint(name)?;
-        let tls = args.tls()?.map(|tls| tls.load(name, loader)).transpose()?;
+        let id = args.id(name)?;
+        let tls = args.tls(name)?.map(|tls| loader.server_tls(&tls, name));
         ensure!(
             tls.is_some() || args.allow_plaintext,
             "--cert and --key are missing; `everyhop certs init DIR` makes a pair, \
              and --allow-plaintext serves without TLS"
         );
-        let (believed, timeout) = (args.accept_proxy_protocol.clone(), args.handshake_timeout);
         Ok(Self {
-            endpoint,
-            tls,
-            believed,
-            timeout,
+            id,
+            tls: tls.transpose()?,
+            trusted_proxies: args.accept_proxy_protocol.clone(),
+            handshake_timeout: args.handshake_timeout,
         })
     }
 
-    /// Box this future, so that its state does not stay with an open connection.
+    /// Agrees on the first of `alpn` that the client offers.
     pub async fn admit(
         &self,
         client: &mut Client,
-        protocols: &[&str],
-        tally: &Tally,
+        alpn: &[&str],
+        counter: &HandshakeCounter,
     ) -> Result<TrustWatch, Refusal> {
-        let opening = async {
-            client.read_proxy_header(&self.believed).await?;
-            let Some(tls) = &self.tls else {
-                return Ok(TrustWatch::default());
-            };
-            let hello = client.read_hello().await?;
-            gate::enter().await?;
-            let protocols = protocols
-                .iter()
-                .map(|name| name.as_bytes().to_vec())
-                .collect();
-            Ok(tls
-                .accept(&mut client.stream, &hello.groups, protocols, tally)
-                .await?)
+        let mut admission = Admission::new(client, self.handshake_timeout);
+        admission
+            .read_proxy_header(client, &self.trusted_proxies)
+            .await?;
+        let Some(tls) = &self.tls else {
+            return Ok(TrustWatch::default());
         };
-        tokio::time::timeout(self.timeout, opening)
+        let hello = admission.read_hello(client).await?;
+        admission.wait_for_limiter().await?;
+        let alpn = alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
+        admission
+            .handshake(client, tls, &hello, alpn, counter)
             .await
-            .unwrap_or(Err(Refusal::Timeout))
     }
 
-    /// Verifies an admitted client again after each change, by the listener that `current` gives.
-    /// Sets `drain` once it is no longer trusted, and returns when its connection must be reset:
-    /// on revocation, or after the drain timeout that `current` gives.
+    /// Follows reloads and the shutdown for an admitted client. `current` gives the acceptor and
+    /// the drain timeout that are in force.
+    ///
+    /// It sets `drain` when the process drains or the client is no longer trusted. It returns when
+    /// the connection must be reset: on revocation, or when its time to drain is up.
     pub async fn watch_client(
-        mut watch: TrustWatch,
+        mut trust: TrustWatch,
         address: SocketAddr,
         chain: &[CertificateDer<'_>],
         drain: &SetOnce<()>,
         current: impl Fn() -> (Option<Arc<Self>>, Duration),
     ) {
+        let mut changes = change::subscribe();
         let mut deadline = None;
-        loop {
-            let seen = change::count();
-            let (listener, drain_timeout) = current();
-            let required = listener.and_then(|it| it.tls.as_ref()?.clients().cloned());
-            match Box::pin(watch.review(chain, Purpose::Client, required)).await {
+        while phase() != Phase::Stopping {
+            let (acceptor, drain_timeout) = current();
+            let required = acceptor.and_then(|it| it.tls.as_ref()?.clients().cloned());
+            match Box::pin(trust.reverify(chain, Purpose::Client, required)).await {
                 Some(Verdict::Revoked) => {
                     return tracing::warn!(client = %address, "closed the connection of a revoked client");
                 }
                 Some(Verdict::Untrusted(error)) if deadline.is_none() => {
                     tracing::warn!(client = %address, error, "draining a client that is no longer trusted");
                     deadline = Some(Instant::now() + drain_timeout);
-                    let _ = drain.set(());
                 }
                 Some(Verdict::Trusted) => deadline = None,
                 _ => {}
             }
-            let drained = async {
+            if deadline.is_some() || phase() >= Phase::Draining {
+                let _ = drain.set(());
+            }
+            let timed_out = async {
                 match deadline {
                     Some(deadline) => Box::pin(sleep_until(deadline)).await,
                     None => pending().await,
                 }
             };
-            if change::unless_after(seen, drained).await.is_some() {
-                return;
+            tokio::select! {
+                biased;
+                _ = changes.changed() => {}
+                () = timed_out => return,
             }
         }
     }
 
-    pub fn hop(&self, tally: &Tally) -> Hop {
-        let transport = if self.tls.is_some() {
-            Transport::Tls
-        } else {
-            Transport::Plaintext
+    pub fn hop(&self, counter: &HandshakeCounter) -> Hop {
+        let transport = match self.tls {
+            Some(_) => Transport::Tls,
+            None => Transport::Plaintext,
         };
         Hop {
-            listener: Some(self.endpoint.name.clone()),
-            policy: self.tls.as_ref().map(ServerTls::report),
-            proxy_protocol: !self.believed.is_empty(),
-            ..Hop::new(Direction::Inbound, self.endpoint.address, transport, tally)
+            listener: Some(self.id.name.clone()),
+            policy: self.tls.as_ref().map(hops::Policy::of_server),
+            proxy_protocol: !self.trusted_proxies.is_empty(),
+            ..Hop::new(Direction::Inbound, self.id.address, transport, counter)
         }
     }
 }
 
 impl ListenArgs {
-    /// `None` when there is no certificate.
-    pub fn tls(&self) -> Result<Option<ServerTlsSettings>> {
+    /// `None` when there is no certificate. `owner` names the listener or route.
+    pub fn tls(&self, owner: &str) -> Result<Option<ServerTlsSettings>> {
         ensure!(
             self.client_crl.is_empty() || !self.client_ca.is_empty(),
             "--client-crl needs --client-ca, the CA whose certificates it revokes"
         );
-        let key_pair = KeyPairFiles::new(&self.cert, &self.key, "--")?;
+        let key_pair = KeyPairFiles::new(&self.cert, &self.key, "--", owner)?;
         ensure!(
             key_pair.is_some() || self.client_ca.is_empty(),
             "--client-ca needs TLS here: add --cert and --key"
@@ -196,11 +198,11 @@ impl ListenArgs {
         }))
     }
 
-    pub fn endpoint(&self, name: &str) -> Result<Endpoint> {
+    pub fn id(&self, name: &str) -> Result<ListenerId> {
         let Some(address) = self.listen else {
             bail!("--listen is missing; give the address to listen on, such as 0.0.0.0:443");
         };
-        Ok(Endpoint {
+        Ok(ListenerId {
             name: name.to_owned(),
             address,
         })

@@ -1,0 +1,213 @@
+//! The read-only admin endpoint. It runs beside the workers, so load cannot silence it.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use arc_swap::{ArcSwap, ArcSwapOption};
+use bytes::Bytes;
+use certs::{Policy, TrustFiles};
+use http_body_util::Full;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode, header};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::sync::{Notify, Semaphore, SetOnce};
+use transport::{KeyPairFiles, ServerTlsSettings};
+
+use crate::acceptor::Acceptor;
+use crate::client::{Client, ListenerId};
+use crate::phase::{Phase, phase};
+use crate::process_args::ProcessArgs;
+use crate::server::Server;
+use crate::settings::Loader;
+use crate::telemetry::hops::{self, Direction, HandshakeCounter, Report};
+use crate::telemetry::metrics;
+
+/// The name of its listener.
+pub(crate) const NAME: &str = "admin";
+const MAX_CONNECTIONS: usize = 64;
+/// Longer than the usual scrape intervals, so that Prometheus keeps its connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
+const MAX_CONNECTION_AGE: Duration = Duration::from_secs(15 * 60);
+const TEXT: &str = "text/plain; charset=utf-8";
+
+pub(crate) struct Admin<S> {
+    server: Arc<S>,
+    pub(crate) acceptor: ArcSwapOption<Acceptor>,
+    /// Each listener's name, and the address that it really has.
+    pub(crate) listener_addresses: ArcSwap<Vec<(String, SocketAddr)>>,
+    permits: Semaphore,
+    close_oldest: Notify,
+    handshakes: HandshakeCounter,
+}
+
+pub(crate) fn listener(args: &ProcessArgs) -> Option<ListenerId> {
+    args.admin.map(|address| ListenerId {
+        name: NAME.into(),
+        address,
+    })
+}
+
+/// `None` also when its files have a fault, which must harm nothing else.
+pub(crate) fn load_acceptor(args: &ProcessArgs, loader: &mut Loader) -> Result<Option<Acceptor>> {
+    let Some(id) = listener(args) else {
+        return Ok(None);
+    };
+    let address = id.address;
+    let key_pair = KeyPairFiles::new(&args.admin_cert, &args.admin_key, "--admin-", NAME)?;
+    ensure!(
+        key_pair.is_some() || args.allows_plaintext_at(address),
+        "--admin {address} is off loopback, so it needs --admin-cert and --admin-key, \
+             or --allow-plaintext-telemetry"
+    );
+    ensure!(
+        key_pair.is_some() || args.admin_client_ca.is_empty(),
+        "--admin-client-ca needs TLS: add --admin-cert and --admin-key"
+    );
+    ensure!(
+        args.admin_client_crl.is_empty() || !args.admin_client_ca.is_empty(),
+        "--admin-client-crl needs --admin-client-ca, the CA whose certificates it revokes"
+    );
+    let settings = key_pair.map(|key_pair| ServerTlsSettings {
+        policy: Policy::default(),
+        key_pair,
+        clients: (!args.admin_client_ca.is_empty()).then(|| TrustFiles {
+            cas: args.admin_client_ca.clone(),
+            crls: args.admin_client_crl.clone(),
+            ca_flag: "--admin-client-ca",
+        }),
+    });
+    match settings
+        .map(|tls| loader.server_tls(&tls, NAME))
+        .transpose()
+    {
+        Ok(tls) => Ok(Some(Acceptor {
+            id,
+            tls,
+            trusted_proxies: Vec::new(),
+            handshake_timeout: Duration::from_secs(10),
+        })),
+        Err(fault) => {
+            (loader.certs.faults).insert(format!("the admin endpoint: {fault:#}"));
+            Ok(None)
+        }
+    }
+}
+
+impl<S: Server> Admin<S> {
+    pub(crate) fn new(server: Arc<S>) -> Self {
+        Self {
+            server,
+            acceptor: ArcSwapOption::empty(),
+            listener_addresses: ArcSwap::default(),
+            permits: Semaphore::new(MAX_CONNECTIONS),
+            close_oldest: Notify::new(),
+            handshakes: HandshakeCounter::new(Direction::Inbound),
+        }
+    }
+
+    /// Past the limit, the oldest connection is closed, so that idle ones cannot lock a probe out.
+    pub(crate) async fn serve(self: Arc<Self>, client: Client) {
+        if self.permits.available_permits() == 0 {
+            self.close_oldest.notify_one();
+        }
+        let _permit = self.permits.acquire().await;
+        tokio::select! {
+            () = self.serve_http(client) => {}
+            () = self.close_oldest.notified() => {}
+        }
+    }
+
+    async fn serve_http(&self, mut client: Client) {
+        let Some(acceptor) = self.acceptor.load_full() else {
+            return;
+        };
+        let Ok(trust) = acceptor
+            .admit(&mut client, &["http/1.1"], &self.handshakes)
+            .await
+        else {
+            return;
+        };
+        let chain = client.stream.peer_chain().to_vec();
+        let drain = SetOnce::new();
+        let current = || (self.acceptor.load_full(), Duration::ZERO);
+        let reset = Acceptor::watch_client(trust, client.address, &chain, &drain, current);
+        let answer =
+            service_fn(|request| std::future::ready(Ok::<_, Infallible>(self.answer(&request))));
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT)
+            .serve_connection(TokioIo::new(client.stream), answer);
+        tokio::select! {
+            biased;
+            () = reset => {}
+            _ = tokio::time::timeout(MAX_CONNECTION_AGE, connection) => {}
+        }
+    }
+
+    fn answer<B>(&self, request: &Request<B>) -> Response<Full<Bytes>> {
+        let (status, kind, body) = match request.uri().path() {
+            _ if ![Method::GET, Method::HEAD].contains(request.method()) => (
+                StatusCode::METHOD_NOT_ALLOWED,
+                TEXT,
+                "the admin endpoint is read-only\n".into(),
+            ),
+            "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
+            "/readyz" if phase() != Phase::Serving => {
+                (StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n".into())
+            }
+            "/readyz" if !self.server.is_ready() => {
+                (StatusCode::SERVICE_UNAVAILABLE, TEXT, "starting\n".into())
+            }
+            "/readyz" => (StatusCode::OK, TEXT, "ready\n".into()),
+            "/metrics" => {
+                let text = prometheus::TextEncoder::new().encode_to_string(&metrics::gather());
+                (
+                    StatusCode::OK,
+                    prometheus::TEXT_FORMAT,
+                    text.unwrap_or_default(),
+                )
+            }
+            "/hops" => {
+                let json = serde_json::to_string_pretty(&self.report()).unwrap_or_default();
+                (StatusCode::OK, "application/json", json + "\n")
+            }
+            _ => (
+                StatusCode::NOT_FOUND,
+                TEXT,
+                "try /healthz, /readyz, /metrics or /hops\n".into(),
+            ),
+        };
+        let mut response = Response::new(Full::from(body));
+        *response.status_mut() = status;
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, header::HeaderValue::from_static(kind));
+        response
+            .headers_mut()
+            .insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
+        response
+    }
+
+    fn report(&self) -> Report {
+        let mut hops = self.server.hops();
+        let addresses = self.listener_addresses.load();
+        for hop in &mut hops {
+            if let Some((_, address)) = addresses
+                .iter()
+                .find(|(name, _)| Some(name) == hop.listener.as_ref())
+            {
+                hop.address = address.to_string();
+            }
+        }
+        Report {
+            format: hops::FORMAT,
+            role: S::ROLE.into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            hops,
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! The steps from accepting a client to the end of its handshake, for every listener.
+
+use std::future::poll_fn;
+use std::io;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout_at};
+use tracing::debug;
+use transport::hello::{self, ClientHello};
+use transport::{ServerTls, TrustWatch, limiter, proxy_protocol};
+
+use crate::client::Client;
+use crate::telemetry::hops::HandshakeCounter;
+use crate::telemetry::metrics::{GaugeGuard, HANDSHAKES_SHED, HANDSHAKES_WAITING};
+
+/// A usual hello fits in this, so clients with large ones cannot get others refused.
+const UNBUDGETED_BYTES: usize = 4 << 10;
+/// What all clients together may have buffered beyond that, before their handshakes.
+static BUFFER_BUDGET: Semaphore = Semaphore::const_new(32 << 20);
+
+/// One client's `--handshake-timeout`, and its share of the buffer budget.
+pub struct Admission {
+    deadline: Instant,
+    buffered: Vec<SemaphorePermit<'static>>,
+    budgeted_bytes: usize,
+}
+
+/// Why a client never got as far as its first application byte.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    /// What a balancer's TCP check does. Count it, and do not log it.
+    #[error("the client closed without sending anything")]
+    Probe,
+    #[error("the client is in a network of --accept-proxy-protocol, but sent {0}")]
+    BadProxyHeader(#[from] proxy_protocol::Error),
+    #[error("the client sent a PROXY header, but is in no network of --accept-proxy-protocol")]
+    UntrustedProxyHeader,
+    #[error("the client did not open with TLS; it needs https://, or TLS of its own")]
+    NotTls,
+    #[error("the ClientHello is larger than 32 KiB")]
+    HelloTooLarge,
+    #[error("the handshake did not end within --handshake-timeout")]
+    Timeout,
+    #[error(
+        "more than {} handshakes are waiting on this worker",
+        limiter::MAX_QUEUED
+    )]
+    QueueFull,
+    #[error("large hellos and PROXY headers already take all of their 32 MiB")]
+    BufferBudget,
+    #[error("the client {}", certs::explain_io(.0, "--client-ca", None))]
+    Handshake(#[from] io::Error),
+}
+
+impl Refusal {
+    /// The word for logs and metrics.
+    pub fn outcome(&self) -> &'static str {
+        match self {
+            Self::Probe => "probe",
+            Self::BadProxyHeader(_) | Self::UntrustedProxyHeader => "bad_proxy_header",
+            Self::NotTls => "not_tls",
+            Self::HelloTooLarge => "hello_too_large",
+            Self::Timeout => "handshake_timeout",
+            Self::QueueFull | Self::BufferBudget => "shed",
+            Self::Handshake(_) => "client_tls_error",
+        }
+    }
+}
+
+impl Admission {
+    pub fn new(client: &Client, handshake_timeout: Duration) -> Self {
+        debug!(client = %client.address, listener = client.listener.name, "accepted");
+        Self {
+            deadline: (client.accepted + handshake_timeout).into(),
+            buffered: Vec::new(),
+            budgeted_bytes: UNBUDGETED_BYTES,
+        }
+    }
+
+    /// For time that was not the client's doing.
+    pub fn extend_deadline(&mut self, time: Duration) {
+        self.deadline += time;
+    }
+
+    /// A peer in `trusted_proxies` must open with a PROXY header. No other peer's is read.
+    pub async fn read_proxy_header(
+        &mut self,
+        client: &mut Client,
+        trusted_proxies: &[IpNet],
+    ) -> Result<(), Refusal> {
+        let peer = client.address;
+        if !trusted_proxies
+            .iter()
+            .any(|network| network.contains(&peer.ip()))
+        {
+            return Ok(());
+        }
+        let header = loop {
+            match proxy_protocol::parse(client.stream.peeked())? {
+                Some(header) => break header,
+                None => self.read_more(client).await?,
+            }
+        };
+        client.stream.consume(header.length);
+        client.address = header.source.unwrap_or(peer);
+        debug!(client = %client.address, %peer, "read a PROXY header");
+        client.proxy_header = Some(header.into());
+        Ok(())
+    }
+
+    /// The hello's bytes stay in the stream, for the handshake or the target.
+    pub async fn read_hello(&mut self, client: &mut Client) -> Result<ClientHello, Refusal> {
+        loop {
+            let bytes = client.stream.peeked();
+            match hello::parse(bytes) {
+                Ok(Some(hello)) => {
+                    debug!(
+                        client = %client.address,
+                        server_name = hello.server_name,
+                        alpn = %hello.alpn.join(&b',').escape_ascii(),
+                        "read the ClientHello"
+                    );
+                    return Ok(hello);
+                }
+                Ok(None) => self.read_more(client).await?,
+                Err(_) if proxy_protocol::is_header(bytes) => {
+                    return Err(Refusal::UntrustedProxyHeader);
+                }
+                Err(hello::Error::NotTls) => return Err(Refusal::NotTls),
+                Err(hello::Error::TooLarge) => return Err(Refusal::HelloTooLarge),
+            }
+        }
+    }
+
+    /// Waits until the handshake limiter lets this client begin.
+    pub async fn wait_for_limiter(&self) -> Result<(), Refusal> {
+        let _waiting = GaugeGuard::new(&HANDSHAKES_WAITING);
+        let queued = self.in_time(limiter::wait_in_queue()).await?;
+        queued.map_err(|limiter::QueueFull| shed(Refusal::QueueFull))
+    }
+
+    /// Agrees on the first of `alpn` that the client offers.
+    pub async fn handshake(
+        &self,
+        client: &mut Client,
+        tls: &ServerTls,
+        hello: &ClientHello,
+        alpn: Vec<Vec<u8>>,
+        counter: &HandshakeCounter,
+    ) -> Result<TrustWatch, Refusal> {
+        let trust = self
+            .in_time(tls.accept(&mut client.stream, hello, alpn))
+            .await??;
+        counter.record(&client.stream);
+        debug!(
+            client = %client.address,
+            negotiated = client.stream.negotiated().map(display),
+            "finished the client's handshake"
+        );
+        Ok(trust)
+    }
+
+    async fn read_more(&mut self, client: &mut Client) -> Result<(), Refusal> {
+        let stream = &mut client.stream;
+        match self.in_time(poll_fn(|cx| stream.poll_peek(cx))).await? {
+            Err(_) if stream.peeked().is_empty() => return Err(Refusal::Probe),
+            result => result?,
+        }
+        while self.budgeted_bytes < stream.peeked().len() {
+            let permit = BUFFER_BUDGET.try_acquire_many(UNBUDGETED_BYTES as u32);
+            self.buffered
+                .push(permit.map_err(|_| shed(Refusal::BufferBudget))?);
+            self.budgeted_bytes += UNBUDGETED_BYTES;
+        }
+        Ok(())
+    }
+
+    async fn in_time<T>(&self, step: impl Future<Output = T>) -> Result<T, Refusal> {
+        (timeout_at(self.deadline, step).await).map_err(|_| Refusal::Timeout)
+    }
+}
+
+fn shed(refusal: Refusal) -> Refusal {
+    HANDSHAKES_SHED.inc();
+    refusal
+}

@@ -1,0 +1,116 @@
+//! Loads one whole configuration, and notices when it is due to be loaded again.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use certs::{CertLoader, Stamps};
+use tokio::time::sleep;
+
+use crate::acceptor::Acceptor;
+use crate::client::ListenerId;
+use crate::process_args::ProcessArgs;
+use crate::server::Server;
+use crate::settings::{Flags, Loader};
+use crate::telemetry::log;
+use crate::{admin, change};
+
+/// Files are loaded once they have changed and then stayed the same for this long, so that a
+/// half-written one is not taken for the whole.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a file that keeps changing may delay the CAs and CRLs.
+const MAX_UNSETTLED_POLLS: u32 = 3;
+
+pub(super) struct Loaded<S: Server> {
+    pub(super) process: ProcessArgs,
+    pub(super) admin: Option<Acceptor>,
+    /// The admin endpoint's is among them.
+    pub(super) listeners: Vec<ListenerId>,
+    pub(super) config: S::Config,
+}
+
+pub(super) fn load<S: Server>(
+    flags: &Flags<S::Args>,
+    certs: &mut CertLoader,
+    running: Option<&S>,
+) -> Result<Loaded<S>> {
+    let loader = &mut Loader::new(flags, S::ROLE, certs)?;
+    if let Some(path) = loader.parse::<ProcessArgs>(&[])?.config {
+        loader.read_file(&path)?;
+        loader.file().check_keys::<S::Args>(S::TABLES)?;
+    }
+    let process: ProcessArgs = loader.parse(&[])?;
+    log::init_at(process.log_level);
+    if let Some(path) = &process.ticket_keys {
+        loader.read_ticket_keys(path)?;
+    }
+    let config = S::load(loader.parse(&[])?, loader, running)?;
+    let admin = admin::load_acceptor(&process, loader)?;
+    for warning in std::mem::take(&mut certs.warnings) {
+        tracing::warn!("{warning}");
+    }
+
+    let mut listeners = S::listeners(&config);
+    ensure!(
+        listeners
+            .iter()
+            .all(|listener| listener.name != admin::NAME),
+        "no listener may be named \"admin\""
+    );
+    listeners.extend(admin::listener(&process));
+    for (at, listener) in listeners.iter().enumerate() {
+        for earlier in &listeners[..at] {
+            let names = [&earlier.name, &listener.name];
+            ensure!(
+                !earlier.is_same_socket(listener),
+                "the listeners {names:?} both use {}",
+                listener.address
+            );
+            ensure!(
+                earlier.name != listener.name,
+                "two listeners are named {:?}",
+                listener.name
+            );
+        }
+    }
+    Ok(Loaded {
+        process,
+        admin,
+        listeners,
+        config,
+    })
+}
+
+/// Puts the current CAs and CRLs into force. No fault in the rest of a load can undo that.
+pub(super) fn refresh_trust(certs: &mut CertLoader) {
+    certs.begin_load();
+    change::announce();
+    for warning in std::mem::take(&mut certs.warnings) {
+        tracing::warn!("{warning}");
+    }
+}
+
+pub(super) enum Due {
+    Everything,
+    /// Some file keeps changing.
+    TrustOnly,
+}
+
+/// Waits until the files of the last load have changed, or a date in one of them has passed.
+pub(super) async fn until_due(certs: &CertLoader) -> Due {
+    let files = &certs.files;
+    let mut previous: Option<Stamps> = None;
+    let mut unsettled_polls = 0;
+    while unsettled_polls <= MAX_UNSETTLED_POLLS {
+        sleep(POLL_INTERVAL).await;
+        let now = files.stamps_now();
+        if previous.as_ref() != Some(&now) {
+            unsettled_polls += 1;
+        } else if now != *files.stamps_when_read() || files.is_reload_due() {
+            return Due::Everything;
+        } else {
+            unsettled_polls = 0;
+        }
+        previous = Some(now);
+    }
+    Due::TrustOnly
+}

@@ -1,0 +1,125 @@
+//! The dialling side of TLS, for the proxy's targets and for Redis.
+
+use std::io;
+use std::sync::Arc;
+
+use anyhow::Result;
+use certs::{CertLoader, Identity, Policy, Purpose, Trust, TrustFiles, TrustStore, Verifier};
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+
+use super::key_pair::KeyPairFiles;
+use super::sessions::SessionCache;
+use super::watch::TrustWatch;
+use crate::error::TlsError;
+use crate::record_layer::RecordLayer;
+use crate::stream::Stream;
+
+#[derive(Clone, Debug)]
+pub struct ClientTlsSettings {
+    pub policy: Policy,
+    pub servers: TrustFiles,
+    pub key_pair: Option<KeyPairFiles>,
+}
+
+/// Whom a client trusts, and what it presents.
+pub struct ClientTls {
+    pub policy: Policy,
+    pub identity: Option<Identity>,
+    pub servers: Arc<TrustStore>,
+    /// Each connector copies this, and adds a verifier.
+    template: ClientConfig,
+}
+
+/// Opens TLS to one server, and has the sessions with it.
+pub struct Connector {
+    pub tls: Arc<ClientTls>,
+    pub name: ServerName<'static>,
+    resuming: Arc<ClientConfig>,
+    sessions: Arc<SessionCache>,
+    verifier: Arc<Verifier>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Resumption {
+    Allowed,
+    /// A full handshake, which verifies the server's chain.
+    Never,
+}
+
+impl ClientTlsSettings {
+    pub fn load(&self, certs: &mut CertLoader) -> Result<Arc<ClientTls>> {
+        let servers = certs.trust(self.servers.clone())?;
+        let identity = (self.key_pair.as_ref())
+            .map(|pair| pair.load(certs, Purpose::Client))
+            .transpose()?;
+        let template = (self.policy).client(Verifier::new(&Trust::empty()), identity.as_ref())?;
+        Ok(Arc::new(ClientTls {
+            policy: self.policy.clone(),
+            identity,
+            servers,
+            template,
+        }))
+    }
+}
+
+impl PartialEq for ClientTls {
+    fn eq(&self, other: &Self) -> bool {
+        self.policy == other.policy
+            && self.identity == other.identity
+            && Arc::ptr_eq(&self.servers, &other.servers)
+    }
+}
+
+impl Connector {
+    pub fn new(tls: &Arc<ClientTls>, name: ServerName<'static>) -> Self {
+        let verifier = Verifier::new(&tls.servers.current());
+        let sessions = Arc::new(SessionCache::default());
+        let mut config = tls.template.clone();
+        config
+            .dangerous()
+            .set_certificate_verifier(verifier.clone());
+        config.resumption = rustls::client::Resumption::store(sessions.clone());
+        Self {
+            tls: tls.clone(),
+            name,
+            resuming: config.into(),
+            sessions,
+            verifier,
+        }
+    }
+
+    /// Whether it must be replaced, because the trust has changed or part of the server's chain
+    /// has expired. A resumed session would notice neither.
+    pub fn is_stale(&self) -> bool {
+        !self.tls.servers.is_current(self.verifier.trust()) || self.verifier.has_expired()
+    }
+
+    pub async fn connect(
+        &self,
+        stream: &mut Stream,
+        alpn: &[Vec<u8>],
+        resumption: Resumption,
+    ) -> io::Result<TrustWatch> {
+        let mut config = self.resuming.clone();
+        if let Resumption::Never = resumption {
+            Arc::make_mut(&mut config).resumption = rustls::client::Resumption::disabled();
+        }
+        let start = || RecordLayer::client(config, self.name.clone(), alpn.to_vec());
+        if let Err(error) = stream.handshake(start).await {
+            // Old sessions must not admit a server whose certificate no longer verifies.
+            if TlsError::of(&error) == Some(TlsError::InvalidCertificate) {
+                self.sessions.clear();
+            }
+            return Err(self.verifier.add_evidence(error));
+        }
+        Ok(TrustWatch::new(&self.tls.servers, self.verifier.trust()))
+    }
+
+    /// Makes resuming handshakes offer only the key exchange of `stream`, which saves a key share.
+    pub fn prefer_key_exchange_of(&self, stream: &Stream) {
+        if let Some(key_exchange) = stream.key_exchange() {
+            self.sessions.set_key_exchange(key_exchange);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The one place where a connection is counted and logged.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use certs::Summary;
+use service::{Client, Refusal};
+
+use crate::connection::Connection;
+use crate::listener::{Listener, Route};
+use crate::metrics::CLOSED;
+use crate::outcome::Outcome;
+
+/// What is learnt about a connection as it opens, for its log line.
+pub(crate) struct AccessLog {
+    pub(crate) listener: Arc<Listener>,
+    pub(crate) server_name: Option<String>,
+    pub(crate) route: Option<Arc<Route>>,
+    /// The time in the client's handshake.
+    pub(crate) handshake: Option<Duration>,
+    /// The time in reaching a target.
+    pub(crate) connect: Option<Duration>,
+    /// The time from accepting the client until both were done.
+    pub(crate) opening: Option<Duration>,
+}
+
+impl AccessLog {
+    pub(crate) fn new(listener: Arc<Listener>) -> Self {
+        listener.metrics.accepted.inc();
+        listener.metrics.open.inc();
+        Self {
+            listener,
+            server_name: None,
+            route: None,
+            handshake: None,
+            connect: None,
+            opening: None,
+        }
+    }
+
+    pub(crate) fn server_name(&self) -> Option<&str> {
+        self.server_name.as_deref()
+    }
+
+    pub(crate) fn finish(
+        &self,
+        client: &Client,
+        connection: Option<&Connection>,
+        outcome: &Outcome,
+    ) {
+        let listener = &self.listener.id.name;
+        CLOSED.with_label_values(&[listener, outcome.name()]).inc();
+        if !self.listener.has_access_log || matches!(outcome, Outcome::Refused(Refusal::Probe)) {
+            return tracing::debug!(client = %client.address, outcome = outcome.name(), "closed");
+        }
+        let route = self.route.as_ref();
+        let proxy_header = client.proxy_header.as_deref();
+        let hop1 = client.stream.negotiated();
+        let hop1 = hop1.as_ref();
+        let leaf = hop1.and_then(|_| Summary::of(client.stream.peer_chain().first()?).ok());
+        let target = connection.map(|connection| &connection.target);
+        let hop2 = target.and_then(|target| target.stream.negotiated());
+        let hop2 = hop2.as_ref();
+        let connector = hop2.and(target).and_then(|it| it.target.connector());
+        let [from_client, from_target] = connection.map_or([0, 0], Connection::bytes);
+        tracing::info!(
+            listener,
+            client = %client.address,
+            vpc_endpoint_id = proxy_header.and_then(|it| it.vpc_endpoint_id.as_deref()),
+            proxy_tlvs = proxy_header.and_then(|it| it.tlvs.as_deref()),
+            server_name = self.server_name(),
+            mode = route.map(|route| route.handling.mode().name()),
+            client_version = hop1.map(|tls| &*tls.version),
+            client_cipher = hop1.map(|tls| &*tls.cipher),
+            client_group = hop1.map(|tls| &*tls.group),
+            client_alpn = hop1.and_then(|tls| tls.alpn.as_deref()),
+            client_resumed = hop1.map(|tls| tls.resumed),
+            client_identity = leaf.as_ref().map(Summary::identity),
+            client_serial = leaf.as_ref().map(|leaf| leaf.serial.as_str()),
+            group = route.map(|route| route.group.name.as_str()),
+            target = target.map(|it| display(it.target.address)),
+            target_version = hop2.map(|tls| &*tls.version),
+            target_cipher = hop2.map(|tls| &*tls.cipher),
+            target_group = hop2.map(|tls| &*tls.group),
+            target_alpn = hop2.and_then(|tls| tls.alpn.as_deref()),
+            target_resumed = hop2.map(|tls| tls.resumed),
+            target_identity = connector.as_ref().map(|connector| connector.name.to_str()).as_deref(),
+            target_warm = hop2.and(target).map(|target| target.was_warm),
+            attempts = target.map(|target| target.attempts),
+            bytes_from_client = from_client,
+            bytes_from_target = from_target,
+            handshake_ms = self.handshake.map(milliseconds),
+            connect_ms = self.connect.map(milliseconds),
+            opening_ms = self.opening.map(milliseconds),
+            duration_ms = milliseconds(client.accepted.elapsed()),
+            outcome = outcome.name(),
+            error = outcome.error(),
+            "connection"
+        );
+    }
+}
+
+impl Drop for AccessLog {
+    fn drop(&mut self) {
+        self.listener.metrics.open.dec();
+    }
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}

@@ -1,0 +1,146 @@
+//! Loads the files that the settings name.
+//!
+//! A fault in one route's files harms that route alone. On a reload it keeps the settings that it
+//! had, and a route that had none refuses its clients.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use ipnet::IpNet;
+use service::{ListenerId, Loader};
+use transport::ServerTls;
+
+use super::access;
+use super::args::Args;
+use super::group::{GroupConfig, GroupSettings};
+use super::names::ServerNames;
+use super::route::{Handling, RouteSettings, by_group, group_use};
+use super::settings::{self, ListenerSettings, Settings};
+
+pub struct Config {
+    pub(crate) listeners: Vec<ListenerConfig>,
+    pub(crate) groups: Vec<GroupConfig>,
+}
+
+pub(crate) struct ListenerConfig {
+    pub(crate) id: ListenerId,
+    pub(crate) trusted_proxies: Vec<IpNet>,
+    pub(crate) handshake_timeout: Duration,
+    pub(crate) has_access_log: bool,
+    pub(crate) routes: Vec<RouteConfig>,
+    /// Finds the index of a route.
+    pub(crate) names: ServerNames,
+}
+
+pub(crate) struct RouteConfig {
+    /// Empty for the default route.
+    pub(crate) server_names: Vec<String>,
+    pub(crate) settings: Arc<RouteSettings>,
+    /// An error is the fault for which the route refuses its clients.
+    pub(crate) handling: Result<Handling<ServerTls>, String>,
+}
+
+/// The settings in force for each route that serves, by its listener's name and a server name.
+pub(crate) type RunningRoutes = HashMap<(String, Option<String>), Arc<RouteSettings>>;
+
+impl Config {
+    pub(crate) fn load(args: &Args, loader: &mut Loader, running: &RunningRoutes) -> Result<Self> {
+        let settings = Settings::parse(loader)?;
+        let listeners = settings.listeners.into_iter();
+        let listeners: Vec<_> = listeners
+            .map(|listener| load_listener(listener, args, loader, running))
+            .collect();
+        let routes: Vec<_> = listeners.iter().flat_map(|it| &it.routes).collect();
+        if routes.iter().all(|route| route.handling.is_err())
+            && let Some(Err(fault)) = routes.first().map(|route| &route.handling)
+        {
+            bail!("{fault}");
+        }
+        let rules = routes.iter().map(|route| {
+            let tls = route.handling.as_ref().ok().and_then(Handling::tls);
+            (&*route.settings, tls.and_then(ServerTls::clients))
+        });
+        access::refuse_bypasses(&Vec::from_iter(rules))?;
+        let groups = load_groups(&routes, &settings.groups, args, loader)?;
+        Ok(Self { listeners, groups })
+    }
+}
+
+fn load_listener(
+    listener: ListenerSettings,
+    args: &Args,
+    loader: &mut Loader,
+    running: &RunningRoutes,
+) -> ListenerConfig {
+    let name = &listener.id.name;
+    let load = |(server_names, mut settings): (Vec<String>, Arc<RouteSettings>)| {
+        let mut handling = load_route(&settings, name, loader);
+        if let Err(fault) = &handling {
+            loader.certs.faults.insert(fault.clone());
+            let mut names = server_names.iter().cloned().map(Some);
+            let previous = match server_names.is_empty() {
+                true => running.get(&(name.clone(), None)),
+                false => names.find_map(|found| running.get(&(name.clone(), found))),
+            };
+            if let Some(previous) = previous {
+                settings = previous.clone();
+                handling = load_route(previous, name, loader);
+            }
+        }
+        RouteConfig {
+            server_names,
+            settings,
+            handling,
+        }
+    };
+    ListenerConfig {
+        routes: listener.routes.into_iter().map(load).collect(),
+        id: listener.id,
+        trusted_proxies: listener.trusted_proxies,
+        handshake_timeout: listener.handshake_timeout,
+        has_access_log: args.access_log,
+        names: listener.names,
+    }
+}
+
+/// Loads every file that the route needs, its group's too.
+fn load_route(
+    route: &RouteSettings,
+    listener: &str,
+    loader: &mut Loader,
+) -> Result<Handling<ServerTls>, String> {
+    let mut load = || {
+        let handling = route.handling.load(listener, loader)?;
+        route.group.load_tls(&group_use(&[route]), loader)?;
+        anyhow::Ok(handling)
+    };
+    load().map_err(|fault| format!("{:#}", settings::within(&route.location, fault)))
+}
+
+/// Loads each group that a serving route leads to.
+fn load_groups(
+    routes: &[&RouteConfig],
+    written: &BTreeMap<String, Arc<GroupSettings>>,
+    args: &Args,
+    loader: &mut Loader,
+) -> Result<Vec<GroupConfig>> {
+    let serving = routes.iter().filter(|route| route.handling.is_ok());
+    let used = by_group(serving.map(|route| &*route.settings));
+    let load = |(name, routes): (&str, Vec<&RouteSettings>)| {
+        let usage = group_use(&routes);
+        let mut load =
+            |group: &GroupSettings| group.load(&usage, args.process.drain_timeout, loader);
+        // A route that has kept its settings has the group's as they were.
+        let is_written =
+            |group: &&Arc<_>| written.get(name).is_some_and(|it| Arc::ptr_eq(it, group));
+        let groups = || routes.iter().map(|route| &route.group);
+        let current = groups().find(is_written).unwrap_or(&routes[0].group);
+        load(current).or_else(|fault| match groups().find(|group| !is_written(group)) {
+            Some(previous) => load(previous),
+            None => Err(fault),
+        })
+    };
+    used.into_iter().map(load).collect()
+}

@@ -1,0 +1,75 @@
+//! The listeners and routes that are in force.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use certs::TrustStore;
+use service::ListenerId;
+
+use crate::config::RunningRoutes;
+use crate::listener::{Listener, Route};
+
+#[derive(Default)]
+pub(crate) struct Routing(ArcSwap<Snapshot>);
+
+#[derive(Default)]
+struct Snapshot {
+    listeners: Vec<Arc<Listener>>,
+    /// For each group, the first route that leads to it.
+    route_to_group: HashMap<String, Arc<Route>>,
+}
+
+impl Routing {
+    pub(crate) fn replace(&self, listeners: Vec<Arc<Listener>>) {
+        let routes = listeners.iter().flat_map(|it| it.routes.iter().flatten());
+        let by_group = routes.rev().map(|it| (it.group.name.clone(), it.clone()));
+        self.0.store(Arc::new(Snapshot {
+            route_to_group: by_group.collect(),
+            listeners,
+        }));
+    }
+
+    pub(crate) fn listeners(&self) -> Vec<Arc<Listener>> {
+        self.0.load().listeners.clone()
+    }
+
+    /// The listener on that socket, as it is configured now.
+    pub(crate) fn listener(&self, id: &ListenerId) -> Option<Arc<Listener>> {
+        let listeners = &self.0.load().listeners;
+        listeners
+            .iter()
+            .find(|it| it.id.is_same_socket(id))
+            .cloned()
+    }
+
+    /// What a client would now be verified with, on its way to the group that `route` took it to.
+    pub(crate) fn client_trust(
+        &self,
+        id: &ListenerId,
+        server_name: Option<&str>,
+        route: &Route,
+    ) -> Option<Arc<TrustStore>> {
+        let listener = self.listener(id);
+        let by_name = (listener.as_ref()).and_then(|it| it.route(server_name)?.as_ref().ok());
+        let by_group = &self.0.load().route_to_group;
+        let current = match by_name {
+            Some(same) if same.group.name == route.group.name => same,
+            _ => by_group.get(&route.group.name).or(by_name)?,
+        };
+        current.handling.tls()?.clients().cloned()
+    }
+
+    pub(crate) fn route_settings(&self) -> RunningRoutes {
+        let mut running = RunningRoutes::new();
+        for listener in self.listeners() {
+            for route in listener.routes.iter().flatten() {
+                let names = route.server_names.iter().cloned().map(Some);
+                for name in names.chain(route.server_names.is_empty().then_some(None)) {
+                    running.insert((listener.id.name.clone(), name), route.settings.clone());
+                }
+            }
+        }
+        running
+    }
+}

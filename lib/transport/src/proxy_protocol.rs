@@ -11,6 +11,7 @@ use crate::stream::Stream;
 
 /// Far above X.509's limit of 64 characters for a common name, and far below the header's own.
 const MAX_IDENTITY: usize = 2048;
+const MAX_V1_LENGTH: usize = 107;
 const MAX_LOGGED_TLVS: usize = 8;
 const MAX_LOGGED_VALUE: usize = 128;
 
@@ -59,6 +60,11 @@ pub fn parse(bytes: &[u8]) -> Result<Option<Header>, Error> {
         Err(proxy_header::Error::BufferTooShort) => return Ok(None),
         Err(_) => return Err(Error::Invalid),
     };
+    // The library skips the space after "PROXY", and limits the length of incomplete lines only.
+    let is_v1 = bytes.starts_with(b"PROXY");
+    if is_v1 && (!is_header(bytes) || length > MAX_V1_LENGTH) {
+        return Err(Error::Invalid);
+    }
     let addresses = parsed.proxied_address();
     let mut header = Header {
         length,
@@ -66,7 +72,7 @@ pub fn parse(bytes: &[u8]) -> Result<Option<Header>, Error> {
         destination: addresses.map(|found| found.destination),
         ..Header::default()
     };
-    if let Some(addresses) = addresses.filter(|_| !bytes.starts_with(b"PROXY")) {
+    if let Some(addresses) = addresses.filter(|_| !is_v1) {
         let tlvs_start = 16 + if addresses.source.is_ipv4() { 12 } else { 36 };
         header.read_tlvs(&bytes[..length], tlvs_start)?;
     }
@@ -176,4 +182,17 @@ fn encode(header: &ProxyHeader) -> Vec<u8> {
         .encode_v2(&mut bytes)
         .expect("both addresses are of one family, and every field is short");
     bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_1_header_needs_its_space_and_is_at_most_107_bytes() {
+        let padded = |length: usize| format!("{:1$}\r\n", "PROXY UNKNOWN", length - 2);
+        assert_eq!(parse(padded(107).as_bytes()).unwrap().unwrap().length, 107);
+        assert_eq!(parse(padded(108).as_bytes()), Err(Error::Invalid));
+        assert_eq!(parse(b"PROXY_UNKNOWN\r\n"), Err(Error::Invalid));
+    }
 }

@@ -49,9 +49,12 @@ impl Address {
     }
 
     pub(crate) fn is_loopback(&self) -> bool {
-        let is_local = |ip: IpAddr| ip.is_loopback() || ip.is_unspecified();
-        self.ip()
-            .map_or_else(|| self.host.to_str() == "localhost", is_local)
+        transport::net::is_loopback(&self.host.to_str())
+    }
+
+    /// Whether a connection to it stays on the machine that dials, as one to 0.0.0.0 does too.
+    pub(crate) fn is_local(&self) -> bool {
+        self.is_loopback() || self.ip().is_some_and(|ip| ip.is_unspecified())
     }
 }
 

@@ -10,7 +10,8 @@ use certs::{Files, Identity, Policy, Purpose, Trust, Verifier};
 use rustls::ClientConfig;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use url::{Host, Url};
+use transport::net::is_loopback;
+use url::Url;
 
 pub const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -71,7 +72,7 @@ impl Prometheus {
                 "--ca and --cert have no effect on {url}; use https://"
             );
             ensure!(
-                args.allow_plaintext_telemetry || is_loopback(&url),
+                args.allow_plaintext_telemetry || url.host_str().is_some_and(is_loopback),
                 "{url} would cross the network in the clear; use https://, or pass \
                  --allow-plaintext-telemetry"
             );
@@ -112,14 +113,6 @@ impl Prometheus {
             .transpose()?;
         let config = Policy::default().client(Verifier::new(&trust), identity.as_ref())?;
         Ok(Some(Arc::new(config)))
-    }
-}
-
-fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(Host::Domain("localhost")),
     }
 }
 

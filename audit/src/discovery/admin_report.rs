@@ -85,7 +85,7 @@ impl AdminReport<'_> {
     fn dial_address(&self, address: &Address) -> Result<String, String> {
         match self.audit.redirect(address) {
             Some(other) => Ok(other.to_string()),
-            None if address.is_loopback() && !self.admin.address.is_loopback() => Err(format!(
+            None if address.is_local() && !self.admin.address.is_local() => Err(format!(
                 "on the loopback of {}; run the audit there, or tunnel with --connect-to",
                 self.admin.address.host.to_str()
             )),

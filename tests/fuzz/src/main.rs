@@ -7,7 +7,10 @@
     reason = "a panic is how a target reports a fault"
 )]
 
+mod hello;
+mod proxy_protocol;
 mod query;
+mod record_layer;
 mod resp;
 mod tables;
 
@@ -15,7 +18,10 @@ use std::sync::LazyLock;
 
 static TARGET: LazyLock<fn(&[u8])> =
     LazyLock::new(|| match std::env::var("FUZZ_TARGET").unwrap().as_str() {
+        "hello" => hello::check,
+        "proxy-protocol" => proxy_protocol::check,
         "query" => query::check,
+        "record-layer" => record_layer::check,
         "resp" => resp::check,
         "text" => tables::text,
         "workbook" => tables::workbook,

@@ -223,7 +223,6 @@ fn excerpt(text: &[u8]) -> String {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -296,7 +295,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(seed::proptest(256))]
 
         #[test]
         fn any_encoded_names_come_back_once_each(names in prop::collection::vec("[ab,+%&= é{}]{1,4}", 1..30)) {

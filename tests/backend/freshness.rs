@@ -17,7 +17,7 @@ const READS_PER_ROUND: usize = 25;
 fn write_then_read(backend: &Backend, nodes: &[Redis], writer: usize) {
     let mut redis = Redirected::to(nodes);
     let mut client = backend.connect();
-    let mut rng = fastrand::Rng::with_seed(writer as u64);
+    let mut rng = fastrand::Rng::with_seed(seed::get() ^ writer as u64);
     let location = format!("L{writer}");
     let mut skus: Vec<(usize, Option<String>)> = (0..SKUS).map(|sku| (sku, None)).collect();
     for round in 0..PAIRS / WRITERS / WRITES_PER_ROUND {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use harness::{Folder, Redis, Run, Server, curl, everyhop};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::{Config, TestRunner};
 use serde_json::{Value, json};
 
 /// Quantity in hundredths and one more field, by SKU and location.
@@ -78,11 +78,8 @@ fn round_trip(
     let from_redis = backend(&redis.flags());
     let records = btree_map((name.clone(), name), (-300..100_000, note), 1..60);
     let mut runner = TestRunner::new(Config {
-        cases: 24,
-        rng_seed: RngSeed::Fixed(8),
         max_shrink_iters: 200,
-        failure_persistence: None,
-        ..Config::default()
+        ..seed::proptest(24)
     });
     let outcome = runner.run(&(records, 0..3usize), |(records, style)| {
         let file = folder.write("stock", write(&records, style));

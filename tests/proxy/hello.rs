@@ -97,7 +97,7 @@ fn a_damaged_opening_costs_one_connection_and_at_most_one_line() {
         let target = rig.target(echo);
         let proxy = rig.proxy(target.addr(), "--threads 1");
         let mut open = rig.connect(&proxy);
-        let mut random = fastrand::Rng::with_seed(1);
+        let mut random = fastrand::Rng::with_seed(seed::get());
         for attempt in 0..ATTEMPTS {
             let (_, mut bytes) = rig.client().hello();
             let at = random.usize(1..bytes.len());

@@ -39,10 +39,10 @@ fn concurrent_streams_of_odd_sizes_never_mix() {
         let target = rig.target(echo);
         let proxy = rig.proxy(target.addr(), "--threads 1");
         thread::scope(|scope| {
-            for seed in 0..16 {
+            for stream in 0..16 {
                 let mut client = rig.connect(&proxy);
                 scope.spawn(move || {
-                    let mut random = fastrand::Rng::with_seed(seed);
+                    let mut random = fastrand::Rng::with_seed(seed::get() ^ stream);
                     for _ in 0..30 {
                         let longest = 1 << random.u32(1..=16);
                         let message = noise(random.u64(..), random.usize(1..longest));

@@ -249,10 +249,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(seed::proptest(256))]
 
         #[test]
         fn an_accepted_host_survives_the_ledger(text in "[aB0-2.*:\\[\\] -]{0,9}") {

@@ -179,7 +179,6 @@ impl<'a> Reply<'a> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -243,7 +242,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(seed::proptest(256))]
 
         #[test]
         fn replies_are_the_same_split_at_any_byte(replies in prop::collection::vec(value(), 1..4)) {

@@ -72,7 +72,6 @@ fn uniform(key: impl Hash) -> f64 {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -109,7 +108,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(48) })]
+        #![proptest_config(seed::proptest(48))]
 
         #[test]
         fn shares_follow_the_weights(weights in prop::collection::vec(1..20u32, 1..8), stay in any::<bool>()) {

@@ -279,7 +279,8 @@ fn run(seed: u64) -> usize {
 
 #[test]
 fn no_interleaving_gives_a_stale_answer() {
-    let answered: usize = (0..600).map(run).sum();
+    let first = seed::get();
+    let answered: usize = (0..600).map(|n| run(first.wrapping_add(n))).sum();
     let hits = METRICS.cache_hits.get() as usize;
     assert!(
         answered > 100_000 && hits > answered / 5,

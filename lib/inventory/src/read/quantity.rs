@@ -243,7 +243,6 @@ fn is_grouped(whole: &str, separator: char) -> bool {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -325,7 +324,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), ..Default::default() })]
+        #![proptest_config(seed::proptest(256))]
 
         #[test]
         fn a_number_keeps_its_value(text in "-?[0-9]{1,12}(\\.[0-9]{1,12})?(e-?1?[0-9])?") {

@@ -9,13 +9,14 @@ pub const MAX_SIZE: usize = 32 << 10;
 
 const HANDSHAKE_RECORD: u8 = 22;
 const CLIENT_HELLO: u8 = 1;
+const HOST_NAME: u8 = 0;
 const SERVER_NAME: u16 = 0;
 const SUPPORTED_GROUPS: u16 = 10;
 const ALPN: u16 = 16;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct ClientHello {
-    /// In lower case and without a port. It is absent if what the client sent is no DNS name.
+    /// In lower case, without a port or a final dot. It is absent if the client sent no DNS name.
     pub server_name: Option<String>,
     /// In the client's order, as are the key exchanges.
     pub alpn: Vec<Vec<u8>>,
@@ -73,8 +74,8 @@ fn parse_body(mut body: Reader) -> Option<ClientHello> {
             SERVER_NAME if has_server_name => return None,
             SERVER_NAME => {
                 let mut names = extension.prefixed(2)?;
-                let _name_type = names.take(1)?;
-                hello.server_name = host_name(names.prefixed(2)?.0);
+                let is_host_name = names.take(1)? == [HOST_NAME];
+                hello.server_name = host_name(names.prefixed(2)?.0).filter(|_| is_host_name);
                 has_server_name = names.0.is_empty().then_some(true)?;
             }
             SUPPORTED_GROUPS => {
@@ -102,7 +103,7 @@ fn host_name(sent: &[u8]) -> Option<String> {
         _ => sent,
     };
     DnsName::try_from(host).ok()?;
-    Some(host.to_ascii_lowercase())
+    Some(host.trim_end_matches('.').to_ascii_lowercase())
 }
 
 struct Reader<'a>(&'a [u8]);
@@ -182,6 +183,7 @@ mod tests {
             parse_in_pieces(&old_hello(names), 999, 999).map(|it| it.unwrap().server_name)
         };
         assert_eq!(name(&["Legacy.test"]), Ok(Some("legacy.test".into())));
+        assert_eq!(name(&["api.test."]), Ok(Some("api.test".into())));
         assert_eq!(name(&["api.test:8443"]), Ok(Some("api.test".into())));
         for names in [
             &[][..],
@@ -193,6 +195,15 @@ mod tests {
             assert_eq!(name(names), Ok(None), "{names:?}");
         }
         assert_eq!(name(&["a.test", "b.test"]), Err(Error::NotTls));
+    }
+
+    #[test]
+    fn a_name_of_another_type_is_no_host_name() {
+        let mut message = old_hello(&["a.test"]);
+        let name_type = message.len() - "a.test".len() - 3;
+        message[name_type] = 1;
+        let hello = parse_in_pieces(&message, 999, 999).unwrap().unwrap();
+        assert_eq!(hello.server_name, None);
     }
 
     #[test]

@@ -143,6 +143,9 @@ struct Inspect {
     /// Verify a file for this name or address
     #[arg(long, value_name = "NAME", value_parser = |name: &str| ServerName::try_from(name.to_owned()))]
     host: Option<ServerName<'static>>,
+    /// Verify a file for this purpose [default: either]
+    #[arg(long, value_enum, conflicts_with = "host")]
+    purpose: Option<certs::Purpose>,
     /// Fail if anything expires this soon
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     within: Option<Duration>,
@@ -215,6 +218,7 @@ impl Inspect {
             cas: self.cas,
             crls: self.crls,
             host: self.host,
+            purpose: self.purpose,
             within: self.within.unwrap_or_default(),
         };
         let is_for_files = checks.key.is_some() || checks.host.is_some() || !checks.cas.is_empty();

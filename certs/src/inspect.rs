@@ -25,6 +25,8 @@ pub struct Checks {
     pub cas: Vec<PathBuf>,
     pub crls: Vec<PathBuf>,
     pub host: Option<ServerName<'static>>,
+    /// Without one, a certificate is sound if it can serve either purpose.
+    pub purpose: Option<Purpose>,
     /// Expiry sooner than this is a fault.
     pub within: Duration,
 }
@@ -103,10 +105,22 @@ impl Inspection {
                 (None, _) => check_own_chain(&chain, purpose),
             }
         };
-        // It is sound if it can serve either purpose.
-        let checked = match leaf.summary.for_servers {
-            true => check(Purpose::Server).or_else(|fault| check(Purpose::Client).or(Err(fault))),
-            false => check(Purpose::Client),
+        let checked = match checks.purpose {
+            Some(purpose) => check(purpose),
+            None => match (check(Purpose::Server), check(Purpose::Client)) {
+                (Ok(()), Ok(())) => Ok(()),
+                (as_server @ Ok(()), Err(_)) | (as_server @ Err(_), Ok(())) => {
+                    let purpose = if as_server.is_ok() {
+                        "server"
+                    } else {
+                        "client"
+                    };
+                    self.notes.push(format!("valid only as a {purpose}"));
+                    Ok(())
+                }
+                (as_server, _) if leaf.summary.for_servers => as_server,
+                (_, as_client) => as_client,
+            },
         };
         match (checked, trust) {
             (Ok(()), None) => {}

@@ -32,7 +32,7 @@ pub struct CertLoader {
     identities: HashMap<(PathBuf, PathBuf, Purpose), Cached<Option<Identity>>>,
     /// The pair that each owner presents, for when new settings name a bad one.
     presented: HashMap<String, Cached<Option<Identity>>>,
-    ca_files: HashMap<PathBuf, Cached<Vec<Arc<Certificate>>>>,
+    ca_files: HashMap<PathBuf, Cached<CaFile>>,
     crl_files: HashMap<PathBuf, Cached<Vec<Arc<Crl>>>>,
     stores: HashMap<TrustFiles, (Weak<TrustStore>, Findings)>,
     load_number: u64,
@@ -52,6 +52,12 @@ pub struct TrustFiles {
 pub struct TrustStore {
     current: ArcSwap<Trust>,
     ca_flag: &'static str,
+}
+
+#[derive(Default)]
+struct CaFile {
+    cas: Vec<Arc<Certificate>>,
+    has_crl: bool,
 }
 
 #[derive(Default)]
@@ -167,7 +173,16 @@ impl CertLoader {
         self.faults.extend(findings.faults);
         self.warnings.extend(findings.warnings);
         for path in &paths.cas {
-            for ca in self.ca_files[path].last_good.iter().map(|ca| &ca.summary) {
+            let file = &self.ca_files[path].last_good;
+            if file.has_crl && !paths.crls.contains(path) {
+                let crl_flag = paths.ca_flag.replace("-ca", "-crl");
+                let path = path.display();
+                self.faults.insert(format!(
+                    "{path} holds a CRL, which is not read from a CA file; name that file with \
+                     {crl_flag} too, or take the CRL out"
+                ));
+            }
+            for ca in file.cas.iter().map(|ca| &ca.summary) {
                 self.files.expires("ca", path, ca.label(), ca.not_after);
             }
         }
@@ -190,7 +205,7 @@ impl CertLoader {
         for path in &paths.cas {
             let file = self.ca_files.entry(path.clone()).or_default();
             file.update(&mut self.files, path, self.load_number, read_cas);
-            cas.extend(file.last_good.iter().cloned());
+            cas.extend(file.last_good.cas.iter().cloned());
             faults.extend(file.fault.clone());
         }
         let mut crls = Vec::new();
@@ -249,9 +264,10 @@ impl<T> Cached<T> {
     }
 }
 
-fn read_cas(bytes: &[u8], path: &Path, cas: &mut Vec<Arc<Certificate>>) -> Result<()> {
+fn read_cas(bytes: &[u8], path: &Path, file: &mut CaFile) -> Result<()> {
     let ders = pem::parse::<CertificateDer>(bytes, path, "certificate")?;
-    *cas = parse_all(&ders, path)?.into_iter().map(Arc::new).collect();
+    file.cas = parse_all(&ders, path)?.into_iter().map(Arc::new).collect();
+    file.has_crl = pem::has_pem_crl(bytes);
     Ok(())
 }
 

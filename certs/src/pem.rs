@@ -39,6 +39,10 @@ pub(crate) fn parse<T: PemObject>(bytes: &[u8], path: &Path, wanted: &str) -> Re
              convert it with `openssl pkcs7 -print_certs -in {file} -out NEW.pem`"
         ),
         None if objects.is_empty() => Err(holds_none(bytes, path, wanted)),
+        None if wanted == "certificate" && bytes.windows(2).any(is_der) => bail!(
+            "{file} holds binary data beside its PEM, as when DER has been appended; convert that \
+             part with `openssl x509 -inform der -in CERT.der >> {file}`"
+        ),
         None => Ok(objects),
     }
 }
@@ -65,17 +69,22 @@ pub(crate) fn crls(bytes: &[u8], path: &Path) -> Vec<Result<Vec<u8>>> {
     crls
 }
 
+pub(crate) fn has_pem_crl(bytes: &[u8]) -> bool {
+    labels(&normalize(bytes)).any(|label| label == "X509 CRL")
+}
+
 /// A SEQUENCE of 128 bytes or more opens so, and no UTF-8 text holds these two bytes.
 fn is_der(bytes: &[u8]) -> bool {
     matches!(bytes, [0x30, 0x81..=0x84, ..])
 }
 
 fn normalize(bytes: &[u8]) -> String {
-    // A byte order mark chooses the encoding: PowerShell's `>` writes UTF-16.
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    // PEM is ASCII. This drops byte order marks, and reads the UTF-16 that PowerShell's `>` and
+    // `>>` write, wherever in the file it starts.
+    let ascii = bytes.iter().filter(|byte| (1..128).contains(*byte));
+    let text: String = ascii.map(|byte| char::from(*byte)).collect();
     // Files that were joined with `cat` can hide a BEGIN line, which would drop its object silently.
     let text = text
-        .replace('\u{feff}', "")
         .replace("-----BEGIN ", "\n-----BEGIN ")
         .replace(" NEW CERTIFICATE REQUEST-", " CERTIFICATE REQUEST-");
     text.lines().map(str::trim).collect::<Vec<_>>().join("\n")

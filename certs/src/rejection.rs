@@ -5,7 +5,7 @@ use std::fmt;
 use crate::summary::date;
 
 /// What a certificate is presented for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Purpose {
     Server,
     Client,
@@ -50,6 +50,8 @@ pub enum Reason {
     NotCa,
     NoKeyCertSign,
     NoCrlSign,
+    /// Of a CA, when others have CRLs.
+    HasNoCrl,
     CaAsLeaf,
     PathLength,
     NameConstraints,
@@ -68,6 +70,14 @@ pub enum Reason {
 }
 
 impl Rejection {
+    /// Of the faults of two paths, the one to report. An expired copy of a CA that has been
+    /// renewed is seldom the cause.
+    pub(crate) fn or_earlier(self, earlier: Option<Self>) -> Self {
+        earlier
+            .filter(|it| !matches!(it.reason, Reason::Expired(_)))
+            .unwrap_or(self)
+    }
+
     /// `ca_flag` and `name_flag` are the settings that would change the verdict.
     pub fn describe(&self, ca_flag: &str, name_flag: Option<&str>) -> String {
         let clause = self.reason.describe(ca_flag, name_flag);
@@ -89,6 +99,11 @@ impl Reason {
             }
             Self::NoCrl { issuer } => format!(
                 "is covered by none of the CRLs; add a current CRL from its issuer, {issuer:?}, to {}",
+                ca_flag.replace("-ca", "-crl")
+            ),
+            Self::HasNoCrl => format!(
+                "has no CRL, so what it issued is covered by none of the CRLs and is refused; \
+                 add its current CRL to {}",
                 ca_flag.replace("-ca", "-crl")
             ),
             Self::CrlLapsed { issuer, at } => format!(
@@ -163,6 +178,10 @@ impl Reason {
                 "has a critical extension, {oid}, that is not supported; issue it again \
                  without `critical` on that extension"
             ),
+            Self::SignatureAlgorithm { name } if name.contains("pss") => "is signed with RSA-PSS \
+                 parameters that are not supported; have it signed again with \
+                 `-sha256 -sigopt rsa_pss_saltlen:digest`"
+                .into(),
             Self::SignatureAlgorithm { name } => format!(
                 "is signed with {name}, which is too weak or not supported; have it signed again \
                  with SHA-256 (`openssl x509 -req … -sha256`)"

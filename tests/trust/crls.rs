@@ -132,6 +132,39 @@ fn der_loads_alone_and_joined_to_others() {
     case.assert_refused("revoked");
 }
 
+#[test]
+fn a_crl_that_powershell_appended_counts() {
+    let root = ca("root").self_signed();
+    let peer = leaf("peer").signed_by(&root);
+    let appended = format!("\u{feff}{}", root.crl(2, &[&peer]).replace('\n', "\r\n"));
+    let mut file = root.crl(1, &[]).into_bytes();
+    file.extend(appended.encode_utf16().flat_map(u16::to_le_bytes));
+    Case::new(&[&peer], &[&root])
+        .with_crls(file)
+        .assert_refused("revoked");
+}
+
+#[test]
+fn check_fails_for_a_crl_that_would_not_be_read_and_for_a_ca_that_has_none() {
+    let root = ca("root").self_signed();
+    let issuing = ca("issuing").signed_by(&root);
+    let case = Case::new(&[&leaf("peer").signed_by(&root)], &[&root]);
+    let check = |case: &Case| everyhop(&(case.backend_line() + " --check")).run();
+    case.pki
+        .folder
+        .write("cas.pem", root.pem.clone() + &root.crl(1, &[]));
+    assert_says(
+        &check(&case).failure(2),
+        "name that file with --client-crl too",
+    );
+
+    case.pki.folder.write("cas.pem", &root.pem);
+    assert_says(
+        &check(&case.with_crls(issuing.crl(1, &[]))).failure(2),
+        "has no CRL",
+    );
+}
+
 /// `openssl ca` writes version 1 unless it has a file of CRL numbers.
 #[test]
 fn version_1_and_delta_crls_from_openssl_revoke() {

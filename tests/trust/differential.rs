@@ -66,13 +66,16 @@ fn we_admit_whom_openssl_would() {
                     stricter += 1;
                 }
             }
-            if purpose == "sslserver" {
-                assert_eq!(
-                    case.inspected("--host localhost").is_ok(),
-                    ours.is_ok(),
-                    "{context}"
-                );
-            }
+            let flags = if purpose == "sslserver" {
+                "--host localhost"
+            } else {
+                "--purpose client"
+            };
+            assert_eq!(
+                case.inspected(flags).is_ok(),
+                ours.is_ok(),
+                "inspect, {context}"
+            );
         }
     }
     println!("both admit {admitted}, both refuse {refused}, only OpenSSL admits {stricter}");

@@ -169,6 +169,23 @@ fn a_revocation_gets_through_any_other_fault() {
 }
 
 #[test]
+fn a_crl_under_a_new_name_applies_beside_a_certificate_that_is_missing() {
+    let site = Site::new();
+    let proxy = Server::start(&site.configure(0, "side-ca.pem"));
+    site.pki
+        .write_crl("next.crl", &[&site.shop], time::Duration::days(1));
+    let toml = std::fs::read_to_string(site.pki.folder.path("proxy.toml")).unwrap();
+    let toml = toml
+        .replace("crl.pem", "next.crl")
+        .replace("main.pem", "missing.pem");
+    site.pki.folder.write("proxy.toml", toml);
+    proxy.wait_for_log("reload failed");
+    assert!(!site.serves("localhost", proxy.addr()));
+    let other = Client::new(&site.pki).identity(&site.pki.issue("other"));
+    assert!(other.connect(proxy.addr()).unwrap().echoes());
+}
+
+#[test]
 fn a_revocation_gets_through_while_another_file_keeps_changing() {
     let site = Site::new();
     let proxy = Server::start(&site.configure(0, "side-ca.pem"));
@@ -201,6 +218,7 @@ fn a_target_that_another_route_opens_under_weaker_rules_is_refused() {
     for (strict, weak) in [
         ("", target.to_owned()),
         ("", "group = 'api'".to_owned()),
+        (target, "target = '0.0.0.0:9'".to_owned()),
         (
             "group = 'api'",
             format!("{target}\nbalance = 'round-robin'"),

@@ -65,8 +65,8 @@ impl Inspection {
                 key: Some(folder.key(name)).filter(|key| key.exists()),
                 cas: vec![folder.trust(ca)],
                 crls: vec![folder.crl(ca)],
-                host: None,
                 within,
+                ..Checks::default()
             };
             found = Self::or_fault(&path, &checks);
         } else {

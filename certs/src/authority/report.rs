@@ -220,13 +220,16 @@ fn after_revoking(folder: &Folder, leaves: &[Leaf]) -> String {
     let lines = BTreeSet::from_iter(leaves.iter().map(|leaf| {
         let ca = leaf.request.role.ca();
         let readers = match ca {
-            Ca::Server => "\nOnly peers that read it refuse them: --target-crl, --redis-crl.",
+            Ca::Server => "\nOnly peers that read that file enforce it: --target-crl, --redis-crl.",
             Ca::Client | Ca::ProxyClient => {
-                "\nOnly servers that read it refuse them: --client-crl."
+                "\nOnly servers that read that file enforce it: --client-crl."
             }
             Ca::RedisClient => "",
         };
-        format!("They are listed in {}.{readers}", folder.crl(ca).display())
+        format!(
+            "The revocation is in {}.{readers}",
+            folder.crl(ca).display()
+        )
     }));
     Vec::from_iter(lines).join("\n")
 }

@@ -83,7 +83,7 @@ impl Anchors {
             });
             match checked {
                 Ok(until) => return Ok(until),
-                Err(fault) => rejection = rejection.or(Some(fault)),
+                Err(fault) => rejection = Some(fault.or_earlier(rejection)),
             }
         }
         crls.check_not_listed(certificate, now)?;

@@ -205,6 +205,8 @@ impl Trust {
                 Ok(_) if has_crl => ca.check_crl_signer(),
                 other => other.map(drop),
             };
+            let checked =
+                checked.and_then(|()| ca.require(has_crl || crls.is_empty(), Reason::HasNoCrl));
             let Err(rejection) = checked else {
                 usable += 1;
                 continue;

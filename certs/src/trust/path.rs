@@ -1,6 +1,6 @@
 //! Verifies one chain. rustls-webpki finds the path, and the checks that it leaves out follow.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::time::Duration;
 
 use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
@@ -40,12 +40,12 @@ impl PathSearch<'_> {
         });
 
         let valid_until = Cell::new(i64::MAX);
-        let rejection = RefCell::new(None);
+        let rejection = Cell::new(None);
         let found = self.build_path(&self.anchors.for_webpki, &|path| {
             match self.check_path(path) {
                 Ok(until) => valid_until.set(until),
                 Err(fault) => {
-                    rejection.borrow_mut().get_or_insert(fault);
+                    rejection.set(Some(fault.or_earlier(rejection.take())));
                     return Err(webpki::Error::UnknownIssuer);
                 }
             }

@@ -1,7 +1,7 @@
 //! Finds routes whose rules for clients another route lets a client go around.
 
 use std::collections::{HashMap, HashSet};
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -91,7 +91,7 @@ fn resolve(hosts: HashSet<String>) -> HashMap<String, Vec<IpAddr>> {
             let mut hosts = std::iter::from_fn(|| queue.lock().ok()?.next());
             hosts.try_for_each(|host| {
                 let found = (host.as_str(), 0).to_socket_addrs().into_iter().flatten();
-                let addresses = found.map(|address| address.ip().to_canonical()).collect();
+                let addresses = found.map(|address| dialled(address.ip())).collect();
                 sender.send((host, addresses))
             })
         });
@@ -99,4 +99,13 @@ fn resolve(hosts: HashSet<String>) -> HashMap<String, Vec<IpAddr>> {
     let deadline = Instant::now() + LOOKUP_TIMEOUT;
     let next = || answers.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     std::iter::from_fn(|| next().ok()).collect()
+}
+
+/// The kernel takes `0.0.0.0` and `::` to mean loopback.
+fn dialled(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        other => other,
+    }
 }

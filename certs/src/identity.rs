@@ -144,7 +144,7 @@ fn check_own_ca(ca: &Certificate, purpose: Purpose) -> Result<(), Rejection> {
     allow_other_algorithms(ca.check_signature_algorithm())
 }
 
-fn check_own_dates(certificate: &Certificate) -> Result<(), Rejection> {
+pub(crate) fn check_own_dates(certificate: &Certificate) -> Result<(), Rejection> {
     let now = now();
     certificate.check_dates(
         certificate

@@ -12,10 +12,10 @@ use x509_parser::prelude::{CertificateRevocationList, FromDer};
 
 use crate::crl::Crl;
 use crate::files::Files;
-use crate::identity::{Identity, check_own_chain, parse_all};
+use crate::identity::{Identity, check_own_chain, check_own_dates, parse_all};
 use crate::pem;
-use crate::rejection::{Purpose, Reason};
-use crate::summary::{CLOCK_SKEW_SECONDS, Summary, date, now, printable};
+use crate::rejection::{Purpose, Reason, Rejection};
+use crate::summary::{Summary, date, now, printable};
 use crate::trust::{CaSource, Peer, Trust};
 
 /// What to check a file against, beside its own dates.
@@ -69,13 +69,19 @@ impl Inspection {
 
     fn add_chain(&mut self, path: &Path, ders: &[CertificateDer], checks: &Checks) -> Result<()> {
         let chain = parse_all(ders, path)?;
-        for summary in chain.iter().map(|certificate| &certificate.summary) {
-            self.check_expiry(summary.label(), summary.not_after, checks.within);
-            if summary.not_before > now() + CLOCK_SKEW_SECONDS {
-                let start = date(summary.not_before);
-                (self.faults).push(format!("{} is not valid until {start}", summary.label()));
-            }
+        let is_verified = !checks.cas.is_empty() || checks.host.is_some();
+        for (index, certificate) in chain.iter().enumerate() {
+            let summary = &certificate.summary;
             self.certificates.push(summary.clone());
+            // Verification decides whether a peer's chain needs this one.
+            let is_optional = index > 0 && is_verified && checks.key.is_none();
+            match check_own_dates(certificate) {
+                Err(rejection) if is_optional => self.notes.push(rejection.to_string()),
+                Err(rejection) if summary.not_after >= now() => {
+                    self.faults.push(rejection.to_string())
+                }
+                _ => self.check_expiry(summary.label(), summary.not_after, checks.within),
+            }
         }
         if let Some(key) = &checks.key {
             match Identity::read(&mut Files::default(), path, key) {
@@ -83,7 +89,6 @@ impl Inspection {
                 Err(error) => self.faults.push(format!("{error:#}")),
             }
         }
-        let is_verified = !checks.cas.is_empty() || checks.host.is_some();
         let trust = is_verified.then(|| Trust::load(&checks.cas, &checks.crls));
         let trust = trust.transpose()?;
         let leaf = &chain[0];
@@ -128,15 +133,15 @@ impl Inspection {
                 self.notes.push("verified, not revoked".into())
             }
             (Ok(()), Some(_)) => self.notes.push("verified, revocation not checked".into()),
-            (Err(rejection), _) => {
-                let is_dated = matches!(
-                    rejection.reason,
-                    Reason::Expired(_) | Reason::NotYetValid(_)
-                );
-                if !is_dated || self.faults.is_empty() {
-                    self.faults.push(rejection.to_string());
-                }
-            }
+            // The dates of the file's own certificates are reported above.
+            (
+                Err(Rejection {
+                    reason: Reason::Expired(_) | Reason::NotYetValid(_),
+                    ..
+                }),
+                _,
+            ) if !self.faults.is_empty() => {}
+            (Err(rejection), _) => self.faults.push(rejection.to_string()),
         }
         Ok(())
     }

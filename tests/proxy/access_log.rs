@@ -140,3 +140,31 @@ fn a_log_that_nobody_reads_delays_no_connection_and_its_losses_are_counted() {
     });
     assert!(is_served(&rig.client(), addr));
 }
+
+#[test]
+fn debug_lines_follow_a_connection_step_by_step() {
+    let rig = Rig::reencrypt();
+    let target = rig.target(echo);
+    let proxy = rig.proxy(target.addr(), "--log-level debug");
+    let mut stream = rig.connect(&proxy);
+    assert!(stream.echoes());
+    stream.half_close().unwrap();
+    logged(&proxy, "closed");
+    let client = stream.sock.local_addr().unwrap().to_string();
+    let lines = proxy
+        .logs()
+        .into_iter()
+        .filter(|line| line["client"] == client);
+    let story: Vec<_> = lines.map(|line| line["message"].clone()).collect();
+    let expected = [
+        "accepted",
+        "read the ClientHello",
+        "chose a route",
+        "picked a target",
+        "finished the client's handshake",
+        "relaying",
+        "the client has stopped sending",
+        "connection",
+    ];
+    assert_eq!(story, expected);
+}

@@ -158,3 +158,11 @@ fn idle_connections_do_not_lock_a_probe_out() {
     let _idle: Vec<_> = (0..100).map(connect).collect();
     assert_eq!(proxy.metric("everyhop_last_reload_ok"), 1.0);
 }
+
+#[test]
+fn cpu_time_is_not_rounded_to_seconds() {
+    let rig = Rig::passthrough();
+    let target = rig.target(echo);
+    let proxy = rig.proxy(target.addr(), "");
+    assert!(proxy.metric("process_cpu_seconds_total").fract() > 0.0);
+}

@@ -171,3 +171,32 @@ fn every_address_of_a_name_is_a_target_and_changes_are_followed() {
     let tags = rig.tags(&proxy, 8);
     assert_eq!((share(&tags, 'b'), share(&tags, 'c')), (4, 4));
 }
+
+#[test]
+fn a_name_that_is_added_again_gets_its_current_address() {
+    let rig = Rig::passthrough();
+    let port = Port::reserve();
+    let _targets = [(1, 'a'), (2, 'b')].map(|(host, tag)| {
+        let addr = SocketAddr::from((Ipv4Addr::new(127, 0, 0, host), port.number()));
+        let target = Target::tls(&rig.target_identity).at(addr);
+        target.serve(move |stream| answer_with(tag, stream))
+    });
+    let configure = |host: &str| rig.write_file(&format!("target = '{host}:{}'", port.number()));
+    let mut command = everyhop(&format!(
+        "proxy --listen 127.0.0.1:0 --config {} --resolve-interval 1h",
+        configure("api.test")
+    ));
+    let hosts = rig.pki.folder.write("hosts", "127.0.0.1 api.test\n");
+    let proxy = Server::from_command(
+        command
+            .env("LD_PRELOAD", "libnss_wrapper.so")
+            .env("NSS_WRAPPER_HOSTS", hosts),
+    );
+    configure("127.0.0.1");
+    proxy.reload();
+
+    rig.pki.folder.write("hosts", "127.0.0.2 api.test\n");
+    configure("api.test");
+    proxy.reload();
+    assert_eq!(rig.tags(&proxy, 2), "bb");
+}

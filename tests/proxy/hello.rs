@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use harness::{End, Peer, Server, connect, echo, noise, openssl};
+use harness::{End, Peer, Server, Target, connect, echo, noise, openssl, resident_bytes};
 use rustls::{NamedGroup, StreamOwned};
 
 use crate::rig::{Mode, Rig, access_log, ask, assert_mentions, is_served, logged};
@@ -69,7 +69,63 @@ fn tls_older_than_1_2_is_refused_with_an_alert() {
         proxy.addr()
     );
     assert_mentions(openssl(&line).failure(1), &["alert"]);
-    logged(&proxy, "client_tls_error");
+    assert_mentions(logged(&proxy, "client_tls_error"), &["TLS 1.1 or older"]);
+}
+
+#[test]
+fn passthrough_routes_an_old_hello_and_a_name_with_a_port() {
+    let rig = Rig::passthrough();
+    let [default, named] = [(); 2].map(|()| Target::tcp(|mut stream| stream.receive(1).map(drop)));
+    let proxy = rig.proxy_from(&format!(
+        "health-check = 'none'\n[[listener]]\nlisten = '127.0.0.1:0'\ntarget = '{}'\n\
+         route = [{{ server-name = 'api.test', target = '{}' }}]",
+        default.addr(),
+        named.addr()
+    ));
+    for flags in [
+        "-tls1 -servername api.test",
+        "-tls1_1 -servername API.test",
+        "-servername api.test:8443",
+    ] {
+        openssl(&format!(
+            "s_client -connect {} -cipher ALL@SECLEVEL=0 {flags}",
+            proxy.addr()
+        ));
+    }
+    assert_eq!([default.accepted(), named.accepted()], [0, 3]);
+}
+
+#[test]
+fn where_the_proxy_ends_tls_a_name_with_a_port_is_named_in_the_log() {
+    let rig = Rig::reencrypt();
+    let target = rig.target(echo);
+    let proxy = rig.proxy(target.addr(), "");
+    openssl(&format!(
+        "s_client -connect {} -servername localhost:443",
+        proxy.addr()
+    ))
+    .failure(1);
+    assert_mentions(logged(&proxy, "client_tls_error"), &["includes a port"]);
+}
+
+#[test]
+fn unfinished_large_hellos_share_a_budget_and_keep_nobody_else_out() {
+    let rig = Rig::reencrypt();
+    let target = rig.target(echo);
+    let proxy = rig.proxy(target.addr(), "--handshake-timeout 60s --threads 1");
+    let before = resident_bytes(proxy.pid());
+    let message = [&[1, 0, 0x7f, 0][..], &[0; 31_000]].concat();
+    let unfinished = in_records(&[&[22, 3, 1, 0, 0][..], &message].concat(), 16_000);
+    let stalled: Vec<_> = (0..3000)
+        .map(|_| {
+            let mut socket = connect(proxy.addr()).unwrap();
+            _ = socket.send(&unfinished);
+            socket
+        })
+        .collect();
+    assert_mentions(logged(&proxy, "shed"), &["32 MiB"]);
+    assert!(is_served(&rig.client(), proxy.addr()));
+    assert!(resident_bytes(proxy.pid()) - before < stalled.len() * unfinished.len() * 3 / 4);
 }
 
 #[test]

@@ -6,7 +6,10 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use harness::{DEADLINE, Nginx, Peer, Server, Target, connect, curl, echo};
+use harness::{
+    DEADLINE, Identity, Nginx, Peer, Port, Run, Server, Target, command, connect, curl, echo,
+    openssl, wait_for,
+};
 
 use crate::rig::{Mode, Rig, access_log, assert_mentions, is_served, logged, wait_for_targets};
 
@@ -106,7 +109,7 @@ fn every_form_of_header_is_read_whole_or_in_pieces() {
 }
 
 #[test]
-fn a_header_is_believed_only_from_the_listed_networks_and_required_there() {
+fn a_header_is_trusted_only_from_the_listed_networks_and_required_there() {
     let rig = Rig::passthrough();
     let target = rig.target(echo);
 
@@ -203,4 +206,86 @@ fn nginx_reads_the_header_of_clients_and_of_health_checks() {
         );
         assert_eq!(curl(&line).success(), "127.0.0.9");
     }
+}
+
+/// HAProxy computes the checksum.
+#[test]
+fn a_checksum_is_verified_and_other_fields_are_logged() {
+    let rig = Rig::passthrough();
+    let (report, headers) = mpsc::channel();
+    let sink = Target::tcp(move |mut socket| {
+        _ = report.send(receive_header(&mut socket)?);
+        Ok(())
+    });
+    let port = Port::reserve();
+    let config = format!(
+        "listen tap\n bind {}\n timeout client 9s\n timeout server 9s\n timeout connect 9s\n \
+         unique-id-format request-7\n server sink {} send-proxy-v2 proxy-v2-options crc32c,unique-id\n",
+        port.addr(),
+        sink.addr()
+    );
+    let _haproxy = command(&format!(
+        "haproxy -f {}",
+        rig.pki.folder.write("haproxy.cfg", config)
+    ))
+    .start();
+    let _client = wait_for("HAProxy", || connect(port.addr()).ok());
+    let (kind, body) = headers.recv_timeout(DEADLINE).unwrap();
+    assert!(field(&body[12..], 0x03).is_some());
+
+    let target = rig.target(echo);
+    let proxy = rig.proxy(target.addr(), "--accept-proxy-protocol 127.0.0.1");
+    let is_admitted = |header: &[u8]| {
+        let stream = rig.client().handshake(send_in_pieces(&proxy, header));
+        stream.is_ok_and(|mut stream| stream.echoes())
+    };
+    let mut header = v2(kind, &body);
+    assert!(is_admitted(&header));
+    assert_eq!(access_log(&proxy, 1)[0]["proxy_tlvs"], "0x05=request-7");
+    header[19] ^= 1;
+    assert!(!is_admitted(&header));
+    assert_mentions(logged(&proxy, "bad_proxy_header"), &["CRC32C"]);
+
+    let fields = [
+        with_length(&[0xea], b"\x01vpce-08d2bf15"),
+        with_length(&[0xee], b"\x01\n\""),
+    ];
+    assert!(is_admitted(&v2(
+        TCP4,
+        &[&ADDRESSES, &fields.concat()[..]].concat()
+    )));
+    let line = &access_log(&proxy, 3)[2];
+    assert_eq!(line["vpc_endpoint_id"], "vpce-08d2bf15");
+    assert_eq!(line["proxy_tlvs"], "0xee=010a22");
+}
+
+/// SPIRE gives every workload the same subject.
+#[test]
+fn a_spiffe_client_is_named_in_the_log_and_in_the_header() {
+    const ID: &str = "spiffe://example.org/shop";
+    let rig = Rig::new(Mode::Offload);
+    let [cert, key] = ["spiffe.pem", "spiffe.key"].map(|name| rig.pki.folder.path(name));
+    openssl(&format!(
+        "req -x509 -newkey rsa:2048 -nodes -keyout {key} -out {cert} -subj /C=US/O=SPIRE -addext subjectAltName=URI:{ID}"
+    ))
+    .success();
+    let (report, headers) = mpsc::channel();
+    let target = Target::tcp(move |mut socket| {
+        _ = report.send(receive_header(&mut socket)?.1);
+        echo(socket)
+    });
+    let flags = format!("--send-proxy-protocol --health-check none --client-ca {cert}");
+    let proxy = rig.proxy(target.addr(), &flags);
+    assert!(is_served(
+        &rig.client().identity(&Identity::read(&cert, &key)),
+        proxy.addr()
+    ));
+
+    assert_eq!(access_log(&proxy, 1)[0]["client_identity"], ID);
+    let fields = &headers.recv_timeout(DEADLINE).unwrap()[12..];
+    assert_eq!(field(fields, 0xe1).unwrap(), ID.as_bytes());
+    assert_eq!(
+        field(&field(fields, 0x20).unwrap()[5..], 0x22).unwrap(),
+        ID.as_bytes()
+    );
 }

@@ -174,3 +174,36 @@ fn a_changed_target_ca_discards_sessions_and_warm_connections() {
     proxy.reload();
     assert!(!is_served(&rig.client(), proxy.addr()));
 }
+
+#[test]
+fn a_statsd_name_that_does_not_resolve_fails_no_reload() {
+    let rig = Rig::passthrough();
+    let target = rig.target(echo);
+    let settings = format!("listen = '127.0.0.1:0'\ntarget = '{}'\n", target.addr());
+    let proxy = rig.proxy_from(&settings);
+    rig.write_file(&format!("{settings}statsd = 'no port'"));
+    proxy.reload();
+    assert_eq!(proxy.metric("everyhop_last_reload_ok"), 1.0);
+}
+
+#[test]
+fn reloads_share_a_crl_that_has_not_changed() {
+    let rig = Rig::reencrypt();
+    let target = rig.target(echo);
+    let flags = format!(
+        "--client-ca {} --client-crl {}",
+        rig.pki.ca,
+        rig.pki.long_crl(50_000)
+    );
+    let proxy = rig.proxy(target.addr(), &flags);
+    let client = rig.client().identity(&rig.pki.issue("shop"));
+    let before = harness::resident_bytes(proxy.pid());
+    let mut open = Vec::new();
+    for _ in 0..30 {
+        open.push(client.connect(proxy.addr()).unwrap());
+        assert!(open.iter_mut().all(Peer::echoes));
+        proxy.reload();
+    }
+    // Each copy would take about 3 MiB.
+    assert!(harness::resident_bytes(proxy.pid()) < before + (40 << 20));
+}

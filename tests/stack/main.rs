@@ -5,6 +5,7 @@
 mod catalogue;
 mod docs;
 mod encryption;
+mod process;
 mod reading;
 mod rollout;
 mod stack;

@@ -1,14 +1,13 @@
 //! A connection whose two hops are open.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use certs::Purpose;
 use service::{Client, Phase, phase};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 use transport::{Stream, TrustWatch, Verdict};
 
 use crate::group::TargetConnection;
@@ -48,13 +47,8 @@ impl Connection {
     }
 
     /// Moves bytes until the connection ends. It can be cancelled and called again.
-    pub(crate) async fn relay(&mut self, client: &mut Client) -> Outcome {
-        let mut timer = pin!(sleep_until(self.relay.next_deadline()));
-        poll_fn(|cx| {
-            self.relay
-                .poll(cx, client, &mut self.target.stream, timer.as_mut())
-        })
-        .await
+    pub(crate) fn relay(&mut self, client: &mut Client) -> impl Future<Output = Outcome> {
+        poll_fn(move |cx| self.relay.poll(cx, client, &mut self.target.stream))
     }
 
     /// Fails if the process is stopping, the target has drained or a peer is revoked. A peer that
@@ -100,10 +94,12 @@ impl Connection {
                 Some(Verdict::Untrusted(_)) | None => {}
             }
         }
-        self.relay.drain_deadline = self.is_untrusted.contains(&true).then(|| {
-            let from_now = Instant::now() + route.group.config.load().drain_timeout;
-            self.relay.drain_deadline.unwrap_or(from_now)
-        });
+        match self.is_untrusted.contains(&true) {
+            true => self
+                .relay
+                .start_drain(route.group.config.load().drain_timeout),
+            false => self.relay.cancel_drain(),
+        }
         Ok(())
     }
 

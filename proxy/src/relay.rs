@@ -4,10 +4,11 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use prometheus::IntCounter;
 use service::Client;
-use tokio::time::{Instant, Sleep};
+use tokio::time::{Instant, Sleep, sleep};
 use transport::{End, Received, Stream, TlsError};
 
 use crate::listener::Route;
@@ -20,10 +21,12 @@ const MAX_BYTES_PER_POLL: u64 = 512 << 10;
 pub(crate) struct Relay {
     pub(crate) route: Arc<Route>,
     /// Set while a peer is no longer trusted.
-    pub(crate) drain_deadline: Option<Instant>,
+    drain_deadline: Option<Instant>,
     from_client: Direction,
     from_target: Direction,
     last_activity: Instant,
+    /// It is set again only when it fires, so traffic never touches it.
+    timer: Pin<Box<Sleep>>,
     /// What the peers had not acknowledged when the idle timer last fired.
     unacked: usize,
     /// The other side's end is often just its answer to this one's.
@@ -58,6 +61,7 @@ enum Finished {
 impl Relay {
     pub(crate) fn new(route: Arc<Route>) -> Self {
         Self {
+            timer: Box::pin(sleep(route.settings.idle_timeout)),
             route,
             drain_deadline: None,
             from_client: Direction::default(),
@@ -73,13 +77,21 @@ impl Relay {
         [self.from_client.bytes, self.from_target.bytes]
     }
 
-    /// `timer` starts out set to [`Self::next_deadline`].
+    /// Ends the connection after `timeout`, unless an earlier drain is under way.
+    pub(crate) fn start_drain(&mut self, timeout: Duration) {
+        self.drain_deadline.get_or_insert(Instant::now() + timeout);
+        self.reset_timer();
+    }
+
+    pub(crate) fn cancel_drain(&mut self) {
+        self.drain_deadline = None;
+    }
+
     pub(crate) fn poll(
         &mut self,
         cx: &mut Context,
         client: &mut Client,
         target: &mut Stream,
-        timer: Pin<&mut Sleep>,
     ) -> Poll<Outcome> {
         let before = self.bytes();
         let [client_bytes, target_bytes] = &self.route.bytes;
@@ -105,27 +117,22 @@ impl Relay {
         if self.bytes() != before {
             self.last_activity = Instant::now();
         }
-        self.poll_deadlines(cx, [&client.stream, target], timer)
+        self.poll_deadlines(cx, [&client.stream, target])
     }
 
-    pub(crate) fn next_deadline(&self) -> Instant {
+    fn reset_timer(&mut self) {
         let idle = self.idle_deadline();
-        self.drain_deadline.map_or(idle, |drain| drain.min(idle))
+        let deadline = self.drain_deadline.map_or(idle, |drain| drain.min(idle));
+        self.timer.as_mut().reset(deadline);
     }
 
     fn idle_deadline(&self) -> Instant {
         self.last_activity + self.route.settings.idle_timeout
     }
 
-    /// The timer is set again only when it fires, so traffic never touches it.
-    fn poll_deadlines(
-        &mut self,
-        cx: &mut Context,
-        streams: [&Stream; 2],
-        mut timer: Pin<&mut Sleep>,
-    ) -> Poll<Outcome> {
+    fn poll_deadlines(&mut self, cx: &mut Context, streams: [&Stream; 2]) -> Poll<Outcome> {
         loop {
-            ready!(timer.as_mut().poll(cx));
+            ready!(self.timer.as_mut().poll(cx));
             let now = Instant::now();
             if self.drain_deadline.is_some_and(|deadline| deadline <= now) {
                 return Poll::Ready(Outcome::Drained);
@@ -139,7 +146,7 @@ impl Relay {
                 }
                 self.last_activity = now;
             }
-            timer.as_mut().reset(self.next_deadline());
+            self.reset_timer();
         }
     }
 

@@ -1,5 +1,6 @@
 //! A connection's life: open both hops, relay, close, and log how it went.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use service::{Client, change};
@@ -27,15 +28,15 @@ pub(crate) async fn serve(worker: &Worker, client: &mut Client) {
         Err(outcome) => return log.finish(client, None, &outcome),
     };
 
-    let mut changes = change::subscribe();
     let outcome = loop {
+        let changed = pin!(change::next());
         let check = connection.check_still_allowed(&worker.routing, client, log.server_name());
         if let Err(outcome) = Box::pin(check).await {
             break outcome;
         }
         tokio::select! {
             biased;
-            _ = changes.changed() => {}
+            () = changed => {}
             outcome = connection.relay(client) => break outcome,
         }
     };

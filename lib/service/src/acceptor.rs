@@ -125,9 +125,12 @@ impl Acceptor {
         drain: &SetOnce<()>,
         current: impl Fn() -> (Option<Arc<Self>>, Duration),
     ) {
-        let mut changes = change::subscribe();
         let mut deadline = None;
-        while phase() != Phase::Stopping {
+        loop {
+            let changed = change::next();
+            if phase() == Phase::Stopping {
+                return;
+            }
             let (acceptor, drain_timeout) = current();
             let required = acceptor.and_then(|it| it.tls.as_ref()?.clients().cloned());
             match Box::pin(trust.reverify(chain, Purpose::Client, required)).await {
@@ -152,7 +155,7 @@ impl Acceptor {
             };
             tokio::select! {
                 biased;
-                _ = changes.changed() => {}
+                () = changed => {}
                 () = timed_out => return,
             }
         }

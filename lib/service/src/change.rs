@@ -1,28 +1,43 @@
 //! Wakes every open connection when something may concern it: a reload, a drain, a removed target.
 
-use std::sync::LazyLock;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tokio::sync::watch;
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 
-static CHANGES: LazyLock<watch::Sender<()>> = LazyLock::new(watch::Sender::default);
+static ALL_THREADS: Mutex<Vec<&'static Notify>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// A connection takes this one's lock each time that it is polled, so workers do not share one.
+    static THIS_THREAD: &'static Notify = {
+        let notify = Box::leak(Box::default());
+        all_threads().push(notify);
+        notify
+    };
+}
 
 /// Call this after the change is visible.
 pub fn announce() {
-    CHANGES.send_replace(());
+    all_threads().iter().for_each(|it| it.notify_waiters());
 }
 
-/// Subscribe before looking at what may change, so that no change is missed.
-pub fn subscribe() -> watch::Receiver<()> {
-    CHANGES.subscribe()
+/// Completes at the first change after this call, even one that comes before it is polled. So call
+/// it before looking at what may change.
+pub fn next() -> Notified<'static> {
+    THIS_THREAD.with(|notify| notify.notified())
 }
 
 /// Runs `check` now and after each change, until it finds something.
 pub async fn until<T>(mut check: impl FnMut() -> Option<T>) -> T {
-    let mut changes = subscribe();
     loop {
+        let changed = next();
         if let Some(found) = check() {
             return found;
         }
-        let _ = changes.changed().await;
+        changed.await;
     }
+}
+
+fn all_threads() -> MutexGuard<'static, Vec<&'static Notify>> {
+    ALL_THREADS.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -20,9 +20,9 @@ const ALERT_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Group {
     pub(super) async fn monitor(self: Arc<Self>, target: Arc<Target>) {
-        let mut changes = change::subscribe();
         let mut last_check: Option<Instant> = None;
         loop {
+            let changed = change::next();
             let config = self.config.load_full();
             let health = &config.args.health;
             if target.is_removed() {
@@ -35,7 +35,7 @@ impl Group {
             if let Some(last) = last_check {
                 tokio::select! {
                     () = sleep_until(last + health.health_interval) => {}
-                    _ = changes.changed() => continue,
+                    () = changed => continue,
                 }
             }
             last_check = Some(Instant::now());

@@ -52,13 +52,13 @@ impl Group {
     }
 
     async fn resolve_periodically(self: Arc<Self>) {
-        let mut changes = change::subscribe();
         let mut last = Instant::now();
         while !self.state().is_removed {
+            let changed = change::next();
             let config = self.config.load_full();
             tokio::select! {
                 () = sleep_until(last + config.args.resolve_interval) => {}
-                _ = changes.changed() => continue,
+                () = changed => continue,
             }
             last = Instant::now();
             let lookups = join_all(names(&config).map(|name| self.resolve(name))).await;

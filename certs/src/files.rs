@@ -17,7 +17,7 @@ pub struct Files {
     paths: Vec<PathBuf>,
     when_read: Stamps,
     expiries: Vec<Expiry>,
-    /// When something that was read next expires or becomes valid.
+    /// When something that was read next expires or becomes valid, or a failed read is retried.
     reload_at: Option<i64>,
 }
 
@@ -60,8 +60,7 @@ impl Files {
         );
         let bytes = fs::read(path);
         if bytes.as_ref().is_err_and(is_transient) {
-            // No stamp matches this, so the file counts as changed and is read again.
-            self.when_read.0.push(None);
+            self.reload_at = Some(now());
         }
         bytes.with_context(context)
     }
@@ -94,7 +93,7 @@ impl Files {
         }
     }
 
-    /// Whether a date has passed that changes what the files mean.
+    /// Whether the files must be loaded again though none has changed.
     pub fn is_reload_due(&self) -> bool {
         self.reload_at.is_some_and(|at| at <= now())
     }

@@ -1,7 +1,7 @@
 //! Loads certificates, CAs and CRLs, and remembers them from one load to the next.
 //!
 //! A file that goes bad keeps its last good contents, so that it holds back no other file. CAs and
-//! CRLs are [refreshed](CertLoader::begin_load) ahead of the settings that name them, so that no
+//! CRLs are [refreshed](CertLoader::reload_trust) ahead of the settings that name them, so that no
 //! mistake elsewhere can hold back a revocation.
 
 use std::collections::{BTreeSet, HashMap};
@@ -31,7 +31,9 @@ pub struct CertLoader {
     pub warnings: BTreeSet<String>,
     identities: HashMap<(PathBuf, PathBuf, Purpose), Cached<Option<Identity>>>,
     /// The pair that each owner presents, for when new settings name a bad one.
-    presented: HashMap<String, Cached<Option<Identity>>>,
+    presented: HashMap<String, Identity>,
+    /// What `presented` becomes if this load is committed.
+    to_present: HashMap<String, Identity>,
     ca_files: HashMap<PathBuf, Cached<CaFile>>,
     crl_files: HashMap<PathBuf, Cached<Vec<Arc<Crl>>>>,
     stores: HashMap<TrustFiles, (Weak<TrustStore>, Findings)>,
@@ -64,10 +66,10 @@ struct CaFile {
 struct Cached<T> {
     last_good: T,
     fault: Option<String>,
-    /// The digest of the file that `last_good` is all of.
+    /// The digest of the file, if all of it was parsed into `last_good`.
     sha256: Vec<u8>,
-    /// The load that last read it, counted from 1.
-    read_in: u64,
+    /// The number of the load that last read it.
+    read_in: Option<u64>,
 }
 
 impl TrustStore {
@@ -86,10 +88,11 @@ impl TrustStore {
 
 impl CertLoader {
     /// Starts a reload, by putting the current CAs and CRLs into force.
-    pub fn begin_load(&mut self) {
+    pub fn reload_trust(&mut self) {
         self.load_number += 1;
         self.files = Files::default();
         self.faults.clear();
+        self.to_present.clear();
         self.warnings.clear();
         for (paths, (store, _)) in std::mem::take(&mut self.stores) {
             let Some(store) = store.upgrade() else {
@@ -110,11 +113,11 @@ impl CertLoader {
         }
     }
 
-    /// Forgets the files that a load, now in force, no longer names.
-    pub fn commit_load(&mut self) {
-        let current = self.load_number + 1;
+    /// Records that this load is in force, and forgets the files that it no longer names.
+    pub fn commit(&mut self) {
+        let current = Some(self.load_number);
         self.identities.retain(|_, file| file.read_in == current);
-        self.presented.retain(|_, owner| owner.read_in == current);
+        self.presented = std::mem::take(&mut self.to_present);
         self.ca_files.retain(|_, file| file.read_in == current);
         self.crl_files.retain(|_, file| file.read_in == current);
     }
@@ -135,12 +138,11 @@ impl CertLoader {
                 Err(fault) => cached.fault = Some(format!("{fault:#}")),
             }
         }
-        let presented = self.presented.entry(owner.to_owned()).or_default();
-        presented.begin_read(self.load_number);
-        presented.last_good = cached.last_good.clone().or(presented.last_good.take());
-        let Some(identity) = presented.last_good.clone() else {
+        let usable = cached.last_good.as_ref().or(self.presented.get(owner));
+        let Some(identity) = usable.cloned() else {
             bail!(cached.fault.clone().unwrap_or_default());
         };
+        self.to_present.insert(owner.to_owned(), identity.clone());
         let chain_fault = identity.check_whole_chain(purpose).err().map(|rejection| {
             let file = cert.display();
             format!("in {file}, {rejection}, or take it out of that file if no peer needs it")
@@ -236,7 +238,7 @@ impl Trust {
 impl<T> Cached<T> {
     /// False if this load has read it already, as when several routes name one file.
     fn begin_read(&mut self, load_number: u64) -> bool {
-        let is_first = std::mem::replace(&mut self.read_in, load_number + 1) != load_number + 1;
+        let is_first = self.read_in.replace(load_number) != Some(load_number);
         self.fault.take_if(|_| is_first);
         is_first
     }

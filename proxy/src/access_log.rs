@@ -58,7 +58,7 @@ impl AccessLog {
         let hop1 = client.stream.negotiated();
         let hop1 = hop1.as_ref();
         let leaf = hop1.and_then(|_| Summary::of(client.stream.peer_chain().first()?).ok());
-        let target = connection.map(|connection| &connection.target);
+        let target = connection.map(|connection| &connection.upstream);
         let hop2 = target.and_then(|target| target.stream.negotiated());
         let hop2 = hop2.as_ref();
         let connector = hop2.and(target).and_then(|it| it.target.connector());
@@ -69,7 +69,7 @@ impl AccessLog {
             vpc_endpoint_id = proxy_header.and_then(|it| it.vpc_endpoint_id.as_deref()),
             proxy_tlvs = proxy_header.and_then(|it| it.tlvs.as_deref()),
             server_name = self.server_name(),
-            mode = route.map(|route| route.handling.mode().name()),
+            mode = route.map(|route| route.mode_config.mode().name()),
             client_version = hop1.map(|tls| &*tls.version),
             client_cipher = hop1.map(|tls| &*tls.cipher),
             client_group = hop1.map(|tls| &*tls.group),

@@ -11,7 +11,7 @@ use service::hops::{self, Direction, HandshakeCounter, Hop, Transport};
 use transport::ServerTls;
 
 use crate::config::args::Mode;
-use crate::config::{Handling, ListenerConfig, RouteConfig, RouteSettings, ServerNames};
+use crate::config::{ListenerConfig, ModeConfig, RouteConfig, RouteSettings, ServerNames};
 use crate::group::Group;
 use crate::metrics::ListenerMetrics;
 
@@ -35,7 +35,7 @@ pub(crate) struct UnavailableRoute {
 pub(crate) struct Route {
     pub(crate) server_names: Vec<String>,
     pub(crate) settings: Arc<RouteSettings>,
-    pub(crate) handling: Handling<ServerTls>,
+    pub(crate) mode_config: ModeConfig<ServerTls>,
     pub(crate) group: Arc<Group>,
     pub(crate) handshakes: Arc<HandshakeCounter>,
     /// The listener's counts of bytes from the client, and from the target.
@@ -53,7 +53,7 @@ impl Listener {
         let counters: HashMap<_, _> = (previous.iter().flat_map(|old| old.routes.iter().flatten()))
             .map(|old| {
                 (
-                    (old.server_names.clone(), old.handling.mode().name()),
+                    (old.server_names.clone(), old.mode_config.mode().name()),
                     &old.handshakes,
                 )
             })
@@ -62,10 +62,10 @@ impl Listener {
             let RouteConfig {
                 server_names,
                 settings,
-                handling,
+                mode_config,
             } = config;
-            let mode = settings.handling.mode();
-            let handling = handling.map_err(|fault| UnavailableRoute {
+            let mode = settings.mode_config.mode();
+            let mode_config = mode_config.map_err(|fault| UnavailableRoute {
                 server_names: server_names.clone(),
                 mode,
                 fault,
@@ -80,7 +80,7 @@ impl Listener {
                 bytes: metrics.bytes.clone(),
                 server_names,
                 settings,
-                handling,
+                mode_config,
             }))
         };
         let ListenerConfig {
@@ -112,7 +112,7 @@ impl Listener {
 
     /// Whether a stream that is not TLS has somewhere to go.
     pub(crate) fn relays_any_tcp(&self) -> bool {
-        matches!(self.route(None), Some(Ok(route)) if route.handling.relays_any_tcp())
+        matches!(self.route(None), Some(Ok(route)) if route.mode_config.relays_any_tcp())
     }
 
     /// If the hello cannot change the route, it is not waited for, so a target may speak first.
@@ -129,9 +129,9 @@ impl Listener {
         self.routes.iter().map(move |route| match route {
             Ok(route) => Hop {
                 group: Some(route.group.name.clone()),
-                mode: Some(route.handling.mode().name().into()),
+                mode: Some(route.mode_config.mode().name().into()),
                 server_names: route.server_names.clone(),
-                policy: route.handling.tls().map(hops::Policy::of_server),
+                policy: route.mode_config.tls().map(hops::Policy::of_server),
                 ..hop(route.transport(), &route.handshakes)
             },
             Err(route) => Hop {
@@ -146,9 +146,9 @@ impl Listener {
 
 impl Route {
     fn transport(&self) -> Transport {
-        match self.handling.tls() {
+        match self.mode_config.tls() {
             Some(_) => Transport::Tls,
-            None if self.handling.relays_any_tcp() => Transport::Plaintext,
+            None if self.mode_config.relays_any_tcp() => Transport::Plaintext,
             None => Transport::Passthrough,
         }
     }

@@ -1,87 +1,34 @@
 //! The proxy's metrics.
 
-use std::sync::LazyLock;
-
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 use service::metrics::{counters, gauges, timings};
 
-pub(crate) static CLOSED: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    counters(
-        "everyhop_proxy_connections_closed_total",
-        "Ended connections",
-        &["listener", "outcome"],
-    )
-});
-pub(crate) static TARGETS: LazyLock<IntGaugeVec> = LazyLock::new(|| {
-    gauges(
-        "everyhop_proxy_targets",
-        "Targets in each state",
-        &["group", "state"],
-    )
-});
-pub(crate) static TARGET_ERRORS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    counters(
-        "everyhop_proxy_target_errors_total",
-        "Failed attempts to connect for a client",
-        &["group", "reason"],
-    )
-});
-pub(crate) static EJECTIONS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    counters(
-        "everyhop_proxy_ejections_total",
-        "Targets taken out by a failed connection",
-        &["group"],
-    )
-});
-pub(crate) static FAIL_OPEN: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    counters(
-        "everyhop_proxy_fail_open_total",
-        "Attempts made with no healthy target left",
-        &["group"],
-    )
-});
-pub(crate) static RESOLVE_ERRORS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    counters(
-        "everyhop_proxy_resolve_errors_total",
-        "Failed DNS lookups",
-        &["group"],
-    )
-});
-pub(crate) static WARM: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    counters(
-        "everyhop_proxy_warm_connections_total",
-        "Warm connections, used or discarded",
-        &["result"],
-    )
-});
-static ACCEPTED: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    counters(
-        "everyhop_proxy_connections_total",
-        "Accepted connections",
-        &["listener"],
-    )
-});
-static OPEN: LazyLock<IntGaugeVec> = LazyLock::new(|| {
-    gauges(
-        "everyhop_proxy_connections_open",
-        "Open connections",
-        &["listener"],
-    )
-});
-static BYTES: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    counters(
-        "everyhop_proxy_bytes_total",
-        "Bytes relayed, from the client or the target",
-        &["listener", "from"],
-    )
-});
-static OPENING: LazyLock<HistogramVec> = LazyLock::new(|| {
-    timings(
-        "everyhop_proxy_opening_seconds",
-        "From accepting a client until both hops are ready",
-        &["listener"],
-    )
-});
+service::declare_metrics! {
+    /// Ended connections
+    CLOSED: IntCounterVec =
+        counters("everyhop_proxy_connections_closed_total", &["listener", "outcome"]);
+    /// Targets in each state
+    TARGETS: IntGaugeVec = gauges("everyhop_proxy_targets", &["group", "state"]);
+    /// Failed attempts to connect for a client
+    TARGET_ERRORS: IntCounterVec =
+        counters("everyhop_proxy_target_errors_total", &["group", "reason"]);
+    /// Targets taken out by a failed connection
+    EJECTIONS: IntCounterVec = counters("everyhop_proxy_ejections_total", &["group"]);
+    /// Attempts made with no healthy target left
+    FAIL_OPEN: IntCounterVec = counters("everyhop_proxy_fail_open_total", &["group"]);
+    /// Failed DNS lookups
+    RESOLVE_ERRORS: IntCounterVec = counters("everyhop_proxy_resolve_errors_total", &["group"]);
+    /// Warm connections, used or discarded
+    WARM: IntCounterVec = counters("everyhop_proxy_warm_connections_total", &["result"]);
+    /// Accepted connections
+    ACCEPTED: IntCounterVec = counters("everyhop_proxy_connections_total", &["listener"]);
+    /// Open connections
+    OPEN: IntGaugeVec = gauges("everyhop_proxy_connections_open", &["listener"]);
+    /// Bytes relayed, from the client or the target
+    BYTES: IntCounterVec = counters("everyhop_proxy_bytes_total", &["listener", "from"]);
+    /// From accepting a client until both hops are ready
+    OPENING: HistogramVec = timings("everyhop_proxy_opening_seconds", &["listener"]);
+}
 
 /// One listener's series, looked up once.
 pub(crate) struct ListenerMetrics {

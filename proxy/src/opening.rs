@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use service::{Admission, Client, Refusal};
+use service::{Admission, Client, Phase, Refusal, change, phase};
 use tracing::debug;
 use transport::hello::ClientHello;
 use transport::{Alert, ServerTls, Stream, TrustWatch, proxy_protocol};
 
 use crate::access_log::AccessLog;
-use crate::config::Handling;
+use crate::config::ModeConfig;
 use crate::config::args::Mode;
 use crate::connection::Connection;
-use crate::group::{DialOptions, GroupError, Payload, TargetConnection, WarmPools};
+use crate::group::{DialMode, DialOptions, GroupError, TargetConnection, WarmPools};
 use crate::listener::Route;
 use crate::outcome::Outcome;
 use crate::routing::Routing;
@@ -43,11 +43,16 @@ pub(crate) async fn open(
         client,
         log,
     };
-    let connection = (opening.open().await).inspect_err(|outcome| opening.refuse(outcome))?;
+    let result = tokio::select! {
+        biased;
+        result = opening.open() => result,
+        () = change::until(|| (phase() == Phase::Stopping).then_some(())) => Err(Outcome::DrainTimeout),
+    };
+    let connection = result.inspect_err(|outcome| opening.refuse(outcome))?;
     let elapsed = client.accepted.elapsed();
     log.listener.metrics.opening.observe(elapsed.as_secs_f64());
     log.opening = Some(elapsed);
-    debug!(client = %client.address, target = %connection.target.target.address, "relaying");
+    debug!(client = %client.address, target = %connection.upstream.target.address, "relaying");
     Ok(connection)
 }
 
@@ -55,10 +60,10 @@ impl Opening<'_> {
     async fn open(&mut self) -> Result<Connection, Outcome> {
         self.hello = self.read_hello().await?;
         let route = self.route()?;
-        let (client_trust, target) = match &route.handling {
-            Handling::Passthrough { .. } => self.passthrough(&route).await?,
-            Handling::Reencrypt { tls } => self.reencrypt(&route, tls).await?,
-            Handling::Offload { tls, alpn } => self.offload(&route, tls, alpn).await?,
+        let (client_trust, target) = match &route.mode_config {
+            ModeConfig::Passthrough { .. } => self.passthrough(&route).await?,
+            ModeConfig::Reencrypt { tls } => self.reencrypt(&route, tls).await?,
+            ModeConfig::Offload { tls, alpn } => self.offload(&route, tls, alpn).await?,
         };
         Ok(Connection::new(route, client_trust, target))
     }
@@ -91,11 +96,11 @@ impl Opening<'_> {
             .as_ref()
             .and_then(|it| it.route(self.log.server_name()))
         {
-            Some(Ok(route)) if self.hello.is_some() || route.handling.relays_any_tcp() => route,
+            Some(Ok(route)) if self.hello.is_some() || route.mode_config.relays_any_tcp() => route,
             Some(Err(route)) => return Err(Outcome::RouteUnavailable(route.fault.clone())),
             _ => return Err(Outcome::NoRoute),
         };
-        let mode = route.handling.mode().name();
+        let mode = route.mode_config.mode().name();
         debug!(client = %self.client.address, mode, group = route.group.name, "chose a route");
         self.log.route = Some(route.clone());
         Ok(route.clone())
@@ -105,11 +110,11 @@ impl Opening<'_> {
         &mut self,
         route: &Route,
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
-        let payload = match self.client.stream.peeked() {
-            [] => Payload::Plain,
-            _ => Payload::PlainClientFirst,
+        let mode = match self.client.stream.peeked() {
+            [] => DialMode::Plain,
+            _ => DialMode::PlainClientFirst,
         };
-        Ok((TrustWatch::default(), self.connect(route, payload).await?))
+        Ok((TrustWatch::default(), self.connect(route, mode).await?))
     }
 
     /// The target sees the client's ALPN offer, and the client gets the target's choice. So the
@@ -126,33 +131,27 @@ impl Opening<'_> {
             .map(|it| it.alpn.clone())
             .unwrap_or_default();
         let config = route.group.config.load_full();
-        if config.args.send_proxy_protocol {
+        let (chosen, upstream) = if config.args.send_proxy_protocol {
             let began = Instant::now();
-            let chosen = route
-                .group
-                .alpn_choice(self.client.address, &offer, self.warm_pools);
-            let chosen = Vec::from_iter(chosen.await?);
-            self.admission.extend_deadline(began.elapsed());
-            let trust = self.handshake(route, tls, chosen.clone()).await?;
-            return Ok((
-                trust,
-                self.connect(route, Payload::TlsRequiring(&chosen)).await?,
-            ));
-        }
-
-        let mut target = self.connect(route, Payload::TlsOffering(&offer)).await?;
-        let chosen = Vec::from_iter(target.stream.alpn().map(<[u8]>::to_vec));
+            let chosen = (route.group).alpn_choice(self.client.address, &offer, self.warm_pools);
+            let chosen = chosen.await?;
+            self.record_connect_time(began);
+            (chosen, None)
+        } else {
+            let upstream = self.connect(route, DialMode::TlsOffering(&offer)).await?;
+            (upstream.stream.alpn().map(<[u8]>::to_vec), Some(upstream))
+        };
+        let chosen = Vec::from_iter(chosen);
         let trust = self.handshake(route, tls, chosen.clone()).await?;
-        if has_closed(&mut target.stream) {
-            // None of the client's bytes have been sent, so another connection will do.
-            drop(target);
-            return Ok((
-                trust,
-                self.connect(route, Payload::TlsRequiring(&chosen)).await?,
-            ));
+        if let Some(mut upstream) = upstream
+            && !has_closed(&mut upstream.stream)
+        {
+            self.warm_pools.refill(&upstream.target, &offer, &config);
+            return Ok((trust, upstream));
         }
-        self.warm_pools.refill(&target.target, &offer, &config);
-        Ok((trust, target))
+        // If the first connection has closed, it carried none of the client's bytes.
+        let upstream = self.connect(route, DialMode::TlsRequiring(&chosen)).await?;
+        Ok((trust, upstream))
     }
 
     async fn offload(
@@ -163,7 +162,7 @@ impl Opening<'_> {
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
         self.admission.wait_for_limiter().await?;
         let trust = self.handshake(route, tls, alpn.to_vec()).await?;
-        let target = self.connect(route, Payload::Plain).await?;
+        let target = self.connect(route, DialMode::Plain).await?;
         // The group outlives a reload, and its targets may no longer be meant for plaintext.
         if !route.group.config.load().modes.contains(&Mode::Offload) {
             let why = "a reload ended offload during the client's handshake";
@@ -190,7 +189,7 @@ impl Opening<'_> {
     async fn connect(
         &mut self,
         route: &Route,
-        payload: Payload<'_>,
+        mode: DialMode<'_>,
     ) -> Result<TargetConnection, GroupError> {
         let began = Instant::now();
         let proxy_header = match route.group.config.load().args.send_proxy_protocol {
@@ -199,15 +198,19 @@ impl Opening<'_> {
         };
         let options = DialOptions {
             proxy_header: &proxy_header,
-            payload,
+            mode,
         };
         let result = route
             .group
             .connect(self.client.address, options, self.warm_pools)
             .await;
-        self.log.connect = Some(began.elapsed());
-        self.admission.extend_deadline(began.elapsed());
+        self.record_connect_time(began);
         result
+    }
+
+    fn record_connect_time(&mut self, began: Instant) {
+        *self.log.connect.get_or_insert_default() += began.elapsed();
+        self.admission.extend_deadline(began.elapsed());
     }
 
     fn proxy_header(&self) -> Vec<u8> {

@@ -16,8 +16,8 @@ pub(crate) enum Outcome {
     /// That side's TLS 1.2 session can carry no more.
     RecordLimit(Side, io::Error),
     IdleTimeout,
-    /// Its time to drain ran out.
-    Drained,
+    /// After a shutdown, the removal of its target, or a loss of trust in a peer.
+    DrainTimeout,
     Revoked(Side),
     Refused(Refusal),
     NoRoute,
@@ -43,7 +43,7 @@ impl Outcome {
             Self::Reset(Side::Target, _) => "target_reset",
             Self::RecordLimit(..) => "tls_record_limit",
             Self::IdleTimeout => "idle_timeout",
-            Self::Drained => "drained",
+            Self::DrainTimeout => "drained",
             Self::Revoked(Side::Client) => "client_revoked",
             Self::Revoked(Side::Target) => "target_revoked",
             Self::Refused(refusal) => refusal.outcome(),

@@ -29,7 +29,7 @@ pub(crate) struct Relay {
     timer: Pin<Box<Sleep>>,
     /// What the peers had not acknowledged when the idle timer last fired.
     unacked: usize,
-    /// The other side's end is often just its answer to this one's.
+    /// The outcome names this side, since the other often closes only in response.
     first_to_end: Option<Side>,
 }
 
@@ -101,8 +101,8 @@ impl Relay {
         let down = self
             .from_target
             .poll(cx, target, &mut client.stream, target_bytes);
-        let must_reset = Poll::Ready(Finished::Connection);
-        if up == must_reset || down == must_reset || (up.is_ready() && down.is_ready()) {
+        let must_reset = [&up, &down].contains(&&Poll::Ready(Finished::Connection));
+        if must_reset || (up.is_ready() && down.is_ready()) {
             return Poll::Ready(self.outcome());
         }
         if self.first_to_end.is_none() && (up.is_ready() || down.is_ready()) {
@@ -135,7 +135,7 @@ impl Relay {
             ready!(self.timer.as_mut().poll(cx));
             let now = Instant::now();
             if self.drain_deadline.is_some_and(|deadline| deadline <= now) {
-                return Poll::Ready(Outcome::Drained);
+                return Poll::Ready(Outcome::DrainTimeout);
             }
             // A slow reader can spend longer than the timeout on what the kernel holds for it.
             let unacked = streams.iter().map(|stream| stream.unacked()).sum();

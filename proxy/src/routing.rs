@@ -43,7 +43,7 @@ impl Routing {
             .cloned()
     }
 
-    /// What a client would now be verified with, on its way to the group that `route` took it to.
+    /// The CAs and CRLs that now guard the group of `route`, for a client that is already open.
     pub(crate) fn client_trust(
         &self,
         id: &ListenerId,
@@ -57,7 +57,7 @@ impl Routing {
             Some(same) if same.group.name == route.group.name => same,
             _ => by_group.get(&route.group.name).or(by_name)?,
         };
-        current.handling.tls()?.clients().cloned()
+        current.mode_config.tls()?.clients().cloned()
     }
 
     pub(crate) fn route_settings(&self) -> RunningRoutes {

@@ -19,7 +19,7 @@ pub struct Worker {
 /// The steps that are brief are boxed, so that an idle connection does not keep their memory.
 pub(crate) async fn serve(worker: &Worker, client: &mut Client) {
     let Some(listener) = worker.routing.listener(&client.listener) else {
-        return;
+        return tracing::info!(client = %client.address, "closed a client of a removed listener");
     };
     let mut log = AccessLog::new(listener);
     let opening = opening::open(&worker.routing, &worker.warm_pools, client, &mut log);
@@ -28,6 +28,8 @@ pub(crate) async fn serve(worker: &Worker, client: &mut Client) {
         Err(outcome) => return log.finish(client, None, &outcome),
     };
 
+    // Each reload or drain interrupts the relay for a check. `changed` is made before the check,
+    // so that a change during the check is not missed.
     let outcome = loop {
         let changed = pin!(change::next());
         let check = connection.check_still_allowed(&worker.routing, client, log.server_name());

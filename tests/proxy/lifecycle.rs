@@ -48,6 +48,17 @@ fn the_drain_timeout_ends_connections_uncleanly() {
 }
 
 #[test]
+fn a_connection_that_is_still_opening_at_the_stop_is_logged() {
+    let rig = Rig::reencrypt();
+    let target = rig.target(echo);
+    let mut proxy = rig.proxy(target.addr(), "--drain-timeout 100ms");
+    let _silent = connect(proxy.addr()).unwrap();
+    proxy.wait_for_metric("everyhop_connections_open", 1);
+    proxy.terminate().success();
+    logged(&proxy, "drained");
+}
+
+#[test]
 fn during_the_drain_delay_clients_are_served_and_a_second_signal_ends_it() {
     let rig = Rig::passthrough();
     let target = rig.target(echo);

@@ -186,6 +186,26 @@ fn a_crl_under_a_new_name_applies_beside_a_certificate_that_is_missing() {
 }
 
 #[test]
+fn a_bad_pair_falls_back_to_the_one_in_use_and_not_to_one_of_a_failed_reload() {
+    let site = Site::new();
+    let proxy = Server::start(&site.configure(0, "side-ca.pem"));
+    let toml = std::fs::read_to_string(site.pki.folder.path("proxy.toml")).unwrap();
+    site.pki.leaf("other").hosts(&["other.example"]).issue();
+    let taken = site.targets[1].addr();
+    let failing = toml
+        .replace("'main.", "'other.")
+        .replace("127.0.0.1:0", &taken.to_string());
+    site.pki.folder.write("proxy.toml", failing);
+    proxy.wait_for_line("cannot listen");
+
+    site.pki
+        .folder
+        .write("proxy.toml", toml.replace("'main.", "'absent."));
+    proxy.wait_for_line("reloaded");
+    assert!(site.serves("localhost", proxy.addr()));
+}
+
+#[test]
 fn a_revocation_gets_through_while_another_file_keeps_changing() {
     let site = Site::new();
     let proxy = Server::start(&site.configure(0, "side-ca.pem"));

@@ -96,7 +96,7 @@ impl Trust {
         Ok(valid_until.min(leaf.summary.not_after))
     }
 
-    /// As [`Trust::verify`], but for the leaf's own dates and name.
+    /// As [`Trust::verify`], except that it skips the leaf's own dates and name.
     pub fn verify_path(&self, chain: &[CertificateDer], purpose: Purpose) -> Result<(), Rejection> {
         self.search(&parse_chain(chain)?, purpose).map(drop)
     }

@@ -66,8 +66,9 @@ impl Crls {
         let key_id = &certificate.extensions.issuer_key_id;
         let is_from_issuer = |crl: &Crl| key_ids_agree(&crl.series.issuer_key_id, key_id);
         let mut series = self.0.get(&certificate.issuer).into_iter().flatten();
-        let is_listed = series
-            .any(|series| counting(series, now, is_from_issuer).any(|crl| crl.lists(certificate)));
+        let is_listed = series.any(|series| {
+            effective_crls(series, now, is_from_issuer).any(|crl| crl.lists(certificate))
+        });
         match is_listed {
             true => Err(revoked(certificate)),
             false => Ok(()),
@@ -77,18 +78,18 @@ impl Crls {
     /// The CRLs that count among those that `issuer` has signed.
     pub(super) fn signed_by(&self, issuer: &Certificate, now: i64) -> impl Iterator<Item = &Crl> {
         let series = self.0.get(&issuer.subject).into_iter().flatten();
-        series.flat_map(move |series| counting(series, now, |crl| crl.is_signed_by(issuer)))
+        series.flat_map(move |series| effective_crls(series, now, |crl| crl.is_signed_by(issuer)))
     }
 
     /// The CRLs that count, if their signatures are good.
     pub(super) fn newest(&self, now: i64) -> impl Iterator<Item = &Crl> {
         let series = self.0.values().flatten();
-        series.flat_map(move |series| counting(series, now, |_| true))
+        series.flat_map(move |series| effective_crls(series, now, |_| true))
     }
 }
 
 /// The base CRL of the highest rank counts, with any delta CRL or postdated CRL above it.
-fn counting(
+fn effective_crls(
     series: &[Arc<Crl>],
     now: i64,
     is_from_issuer: impl Fn(&Crl) -> bool,

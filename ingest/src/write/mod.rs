@@ -218,7 +218,7 @@ impl Writer {
         if files.stamps_now() == *files.stamps_when_read() && !files.is_reload_due() {
             return;
         }
-        self.certs.begin_load();
+        self.certs.reload_trust();
         match load(&self.settings, &mut self.certs) {
             Ok(dialer) => {
                 self.connections.clear();

@@ -24,7 +24,6 @@ static BUFFER_BUDGET: Semaphore = Semaphore::const_new(32 << 20);
 pub struct Admission {
     deadline: Instant,
     buffered: Vec<SemaphorePermit<'static>>,
-    budgeted_bytes: usize,
 }
 
 /// Why a client never got as far as its first application byte.
@@ -75,7 +74,6 @@ impl Admission {
         Self {
             deadline: (client.accepted + handshake_timeout).into(),
             buffered: Vec::new(),
-            budgeted_bytes: UNBUDGETED_BYTES,
         }
     }
 
@@ -168,11 +166,10 @@ impl Admission {
             Err(_) if stream.peeked().is_empty() => return Err(Refusal::Probe),
             result => result?,
         }
-        while self.budgeted_bytes < stream.peeked().len() {
+        while (self.buffered.len() + 1) * UNBUDGETED_BYTES < stream.peeked().len() {
             let permit = BUFFER_BUDGET.try_acquire_many(UNBUDGETED_BYTES as u32);
             self.buffered
                 .push(permit.map_err(|_| shed(Refusal::BufferBudget))?);
-            self.budgeted_bytes += UNBUDGETED_BYTES;
         }
         Ok(())
     }

@@ -8,8 +8,8 @@ use crate::client::{Client, ListenerId};
 use crate::settings::Loader;
 use crate::telemetry::hops::Hop;
 
-/// `load` runs on a thread of its own, and `worker` and `serve` on the workers. The rest runs on
-/// the main thread, where `spawn_local` works too.
+/// A reload's `load` runs on a thread of its own, and `worker` and `serve` on the workers. The
+/// rest runs on the main thread, where `spawn_local` works too.
 #[expect(async_fn_in_trait, reason = "these futures stay on their thread")]
 pub trait Server: Sized + Send + Sync + 'static {
     /// `proxy` or `backend`.

@@ -16,7 +16,7 @@ use super::access;
 use super::args::Args;
 use super::group::{GroupConfig, GroupSettings};
 use super::names::ServerNames;
-use super::route::{Handling, RouteSettings, by_group, group_use};
+use super::route::{ModeConfig, RouteSettings, by_group, group_use};
 use super::settings::{self, ListenerSettings, Settings};
 
 pub struct Config {
@@ -39,7 +39,7 @@ pub(crate) struct RouteConfig {
     pub(crate) server_names: Vec<String>,
     pub(crate) settings: Arc<RouteSettings>,
     /// An error is the fault for which the route refuses its clients.
-    pub(crate) handling: Result<Handling<ServerTls>, String>,
+    pub(crate) mode_config: Result<ModeConfig<ServerTls>, String>,
 }
 
 /// The settings in force for each route that serves, by its listener's name and a server name.
@@ -53,13 +53,13 @@ impl Config {
             .map(|listener| load_listener(listener, args, loader, running))
             .collect();
         let routes: Vec<_> = listeners.iter().flat_map(|it| &it.routes).collect();
-        if routes.iter().all(|route| route.handling.is_err())
-            && let Some(Err(fault)) = routes.first().map(|route| &route.handling)
+        if routes.iter().all(|route| route.mode_config.is_err())
+            && let Some(Err(fault)) = routes.first().map(|route| &route.mode_config)
         {
             bail!("{fault}");
         }
         let rules = routes.iter().map(|route| {
-            let tls = route.handling.as_ref().ok().and_then(Handling::tls);
+            let tls = route.mode_config.as_ref().ok().and_then(ModeConfig::tls);
             (&*route.settings, tls.and_then(ServerTls::clients))
         });
         access::refuse_bypasses(&Vec::from_iter(rules))?;
@@ -76,8 +76,8 @@ fn load_listener(
 ) -> ListenerConfig {
     let name = &listener.id.name;
     let load = |(server_names, mut settings): (Vec<String>, Arc<RouteSettings>)| {
-        let mut handling = load_route(&settings, name, loader);
-        if let Err(fault) = &handling {
+        let mut mode_config = load_route(&settings, name, loader);
+        if let Err(fault) = &mode_config {
             loader.certs.faults.insert(fault.clone());
             let mut names = server_names.iter().cloned().map(Some);
             let previous = match server_names.is_empty() {
@@ -86,13 +86,13 @@ fn load_listener(
             };
             if let Some(previous) = previous {
                 settings = previous.clone();
-                handling = load_route(previous, name, loader);
+                mode_config = load_route(previous, name, loader);
             }
         }
         RouteConfig {
             server_names,
             settings,
-            handling,
+            mode_config,
         }
     };
     ListenerConfig {
@@ -110,11 +110,11 @@ fn load_route(
     route: &RouteSettings,
     listener: &str,
     loader: &mut Loader,
-) -> Result<Handling<ServerTls>, String> {
+) -> Result<ModeConfig<ServerTls>, String> {
     let mut load = || {
-        let handling = route.handling.load(listener, loader)?;
+        let mode_config = route.mode_config.load(listener, loader)?;
         route.group.load_tls(&group_use(&[route]), loader)?;
-        anyhow::Ok(handling)
+        anyhow::Ok(mode_config)
     };
     load().map_err(|fault| format!("{:#}", settings::within(&route.location, fault)))
 }
@@ -126,7 +126,7 @@ fn load_groups(
     args: &Args,
     loader: &mut Loader,
 ) -> Result<Vec<GroupConfig>> {
-    let serving = routes.iter().filter(|route| route.handling.is_ok());
+    let serving = routes.iter().filter(|route| route.mode_config.is_ok());
     let used = by_group(serving.map(|route| &*route.settings));
     let load = |(name, routes): (&str, Vec<&RouteSettings>)| {
         let usage = group_use(&routes);

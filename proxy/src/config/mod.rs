@@ -11,4 +11,4 @@ mod settings;
 pub(crate) use group::{Check, GroupConfig};
 pub(crate) use load::{Config, ListenerConfig, RouteConfig, RunningRoutes};
 pub(crate) use names::ServerNames;
-pub(crate) use route::{Handling, RouteSettings};
+pub(crate) use route::{ModeConfig, RouteSettings};

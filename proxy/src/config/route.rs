@@ -15,7 +15,7 @@ use super::group::{GroupSettings, GroupUse};
 pub(crate) struct RouteSettings {
     /// Where it is in the file, for messages.
     pub(super) location: String,
-    pub(crate) handling: Handling<ServerTlsSettings>,
+    pub(crate) mode_config: ModeConfig<ServerTlsSettings>,
     pub(crate) idle_timeout: Duration,
     pub(crate) group: Arc<GroupSettings>,
     pub(super) allow_plaintext: bool,
@@ -23,7 +23,7 @@ pub(crate) struct RouteSettings {
 }
 
 /// A mode, with the TLS that it needs: first as settings, then loaded.
-pub(crate) enum Handling<Tls> {
+pub(crate) enum ModeConfig<Tls> {
     Passthrough { allows_plaintext: bool },
     Reencrypt { tls: Tls },
     Offload { tls: Tls, alpn: Vec<Vec<u8>> },
@@ -31,11 +31,11 @@ pub(crate) enum Handling<Tls> {
 
 impl RouteSettings {
     pub(super) fn client_files(&self) -> Option<&TrustFiles> {
-        self.handling.tls()?.clients.as_ref()
+        self.mode_config.tls()?.clients.as_ref()
     }
 }
 
-impl<Tls> Handling<Tls> {
+impl<Tls> ModeConfig<Tls> {
     pub(crate) fn mode(&self) -> Mode {
         match self {
             Self::Passthrough { .. } => Mode::Passthrough,
@@ -61,14 +61,18 @@ impl<Tls> Handling<Tls> {
     }
 }
 
-impl Handling<ServerTlsSettings> {
-    pub(super) fn load(&self, listener: &str, loader: &mut Loader) -> Result<Handling<ServerTls>> {
+impl ModeConfig<ServerTlsSettings> {
+    pub(super) fn load(
+        &self,
+        listener: &str,
+        loader: &mut Loader,
+    ) -> Result<ModeConfig<ServerTls>> {
         Ok(match self {
-            &Self::Passthrough { allows_plaintext } => Handling::Passthrough { allows_plaintext },
-            Self::Reencrypt { tls } => Handling::Reencrypt {
+            &Self::Passthrough { allows_plaintext } => ModeConfig::Passthrough { allows_plaintext },
+            Self::Reencrypt { tls } => ModeConfig::Reencrypt {
                 tls: loader.server_tls(tls, listener)?,
             },
-            Self::Offload { tls, alpn } => Handling::Offload {
+            Self::Offload { tls, alpn } => ModeConfig::Offload {
                 tls: loader.server_tls(tls, listener)?,
                 alpn: alpn.clone(),
             },
@@ -90,7 +94,10 @@ pub(super) fn by_group<'a>(
 }
 
 pub(super) fn group_use(routes: &[&RouteSettings]) -> GroupUse {
-    let mut modes: Vec<_> = routes.iter().map(|route| route.handling.mode()).collect();
+    let mut modes: Vec<_> = routes
+        .iter()
+        .map(|route| route.mode_config.mode())
+        .collect();
     modes.sort_by_key(|mode| mode.name());
     modes.dedup();
     GroupUse {

@@ -14,7 +14,7 @@ use transport::ServerTlsSettings;
 use super::args::{GroupArgs, ListenerArgs, Mode, TableArgs};
 use super::group::GroupSettings;
 use super::names::ServerNames;
-use super::route::{Handling, RouteSettings, by_group, group_use};
+use super::route::{ModeConfig, RouteSettings, by_group, group_use};
 
 /// The name of the listener, and of the target group, that flags describe.
 const DEFAULT: &str = "default";
@@ -172,7 +172,7 @@ impl Parser<'_> {
             "{listener}/{}",
             server_names.first().map_or("", String::as_str)
         );
-        let handling = handling(&args, &owner)?;
+        let mode_config = mode_config(&args, &owner)?;
         // A route cannot help inheriting the certificate that its listener's other routes use.
         let is_own = tables.len() == 1 || tables[0].has("cert");
         if args.mode == Mode::Passthrough && args.listen.cert.is_some() && is_own {
@@ -219,7 +219,7 @@ impl Parser<'_> {
         })?;
         let route = RouteSettings {
             location: tables[0].location().to_owned(),
-            handling,
+            mode_config,
             idle_timeout: args.idle_timeout,
             group: group.clone(),
             allow_plaintext: args.listen.allow_plaintext,
@@ -230,7 +230,7 @@ impl Parser<'_> {
     }
 }
 
-fn handling(args: &ListenerArgs, owner: &str) -> Result<Handling<ServerTlsSettings>> {
+fn mode_config(args: &ListenerArgs, owner: &str) -> Result<ModeConfig<ServerTlsSettings>> {
     let listen = &args.listen;
     let mode = args.mode.name();
     ensure!(
@@ -250,7 +250,7 @@ fn handling(args: &ListenerArgs, owner: &str) -> Result<Handling<ServerTlsSettin
                 "passthrough does not end TLS, so it cannot enforce {flag}; set that on the target, or use --mode reencrypt"
             );
         }
-        return Ok(Handling::Passthrough {
+        return Ok(ModeConfig::Passthrough {
             allows_plaintext: listen.allow_plaintext,
         });
     }
@@ -262,11 +262,11 @@ fn handling(args: &ListenerArgs, owner: &str) -> Result<Handling<ServerTlsSettin
         format!("{mode} needs --cert and --key; `everyhop certs init DIR` makes a pair")
     })?;
     Ok(match args.mode {
-        Mode::Offload => Handling::Offload {
+        Mode::Offload => ModeConfig::Offload {
             tls,
             alpn: args.alpn.iter().map(|p| p.clone().into()).collect(),
         },
-        _ => Handling::Reencrypt { tls },
+        _ => ModeConfig::Reencrypt { tls },
     })
 }
 

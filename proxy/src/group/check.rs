@@ -11,7 +11,7 @@ use tracing::info;
 use transport::proxy_protocol;
 
 use super::members::Group;
-use super::target::{DialError, DialOptions, Payload, Target};
+use super::target::{DialError, DialMode, DialOptions, Target};
 use crate::config::{Check, GroupConfig};
 
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -91,10 +91,10 @@ async fn check(target: &Target, config: &GroupConfig) -> Result<(), String> {
     };
     let options = DialOptions {
         proxy_header: &header,
-        payload: match (uses_tls, path) {
-            (false, _) => Payload::Plain,
-            (true, None) => Payload::TlsOffering(&[]),
-            (true, Some(_)) => Payload::TlsOffering(&[b"http/1.1".to_vec()]),
+        mode: match (uses_tls, path) {
+            (false, _) => DialMode::Plain,
+            (true, None) => DialMode::TlsOffering(&[]),
+            (true, Some(_)) => DialMode::TlsOffering(&[b"http/1.1".to_vec()]),
         },
     };
     let mut stream = target

@@ -10,7 +10,7 @@ use transport::{Stream, TlsError, TrustWatch, proxy_protocol};
 
 use super::health::Health;
 use super::members::Group;
-use super::target::{DialError, DialOptions, Payload, Target, TargetGuard};
+use super::target::{DialError, DialMode, DialOptions, Target, TargetGuard};
 use super::warm::WarmPools;
 use crate::metrics::{EJECTIONS, TARGET_ERRORS};
 
@@ -43,8 +43,8 @@ impl Group {
         let mut tried = Vec::new();
         let mut last_error = None;
         while let Some(target) = self.pick(&config, client.ip(), &tried) {
-            let warm = match options.payload {
-                Payload::TlsOffering(alpn) if options.proxy_header.is_empty() => {
+            let warm = match options.mode {
+                DialMode::TlsOffering(alpn) if options.proxy_header.is_empty() => {
                     warm_pools.take(&target, alpn)
                 }
                 _ => None,
@@ -70,8 +70,8 @@ impl Group {
                 Err(error) => error,
             };
             debug!(%client, target = %target.address, %error, "could not connect to the target");
-            if let (Payload::TlsOffering(_), Some(TlsError::NoApplicationProtocol)) =
-                (options.payload, error.tls_error())
+            if let (DialMode::TlsOffering(_), Some(TlsError::NoApplicationProtocol)) =
+                (options.mode, error.tls_error())
             {
                 return Err(GroupError::AlpnRefused);
             }
@@ -101,7 +101,7 @@ impl Group {
         }
         let options = DialOptions {
             proxy_header: &proxy_protocol::local(),
-            payload: Payload::TlsOffering(offer),
+            mode: DialMode::TlsOffering(offer),
         };
         let mut stream = self.connect(client, options, warm_pools).await?.stream;
         let _ = poll_fn(|cx| stream.poll_close(cx)).await;

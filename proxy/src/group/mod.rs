@@ -15,5 +15,5 @@ mod warm;
 
 pub(crate) use connect::{GroupError, TargetConnection};
 pub(crate) use members::Group;
-pub(crate) use target::{DialOptions, Payload};
+pub(crate) use target::{DialMode, DialOptions};
 pub(crate) use warm::WarmPools;

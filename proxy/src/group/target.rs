@@ -30,12 +30,12 @@ pub(crate) struct Target {
 pub(crate) struct DialOptions<'a> {
     /// Sent first, unless it is empty.
     pub(crate) proxy_header: &'a [u8],
-    pub(crate) payload: Payload<'a>,
+    pub(crate) mode: DialMode<'a>,
 }
 
-/// What the connection will carry.
+/// How to open a connection to a target.
 #[derive(Clone, Copy)]
-pub(crate) enum Payload<'a> {
+pub(crate) enum DialMode<'a> {
     /// No TLS of the proxy's own.
     Plain,
     /// The same, and the client's first bytes are waiting to be sent.
@@ -123,9 +123,9 @@ impl Target {
         let (stream, trust) =
             (self.open(self.address, options, Resumption::Allowed, deadline)).await?;
         self.handshakes.record(&stream);
-        match options.payload {
+        match options.mode {
             _ if self.is_removed() => Err(DialError::Removed),
-            Payload::TlsRequiring(alpn) if stream.alpn() != alpn.first().map(Vec::as_slice) => {
+            DialMode::TlsRequiring(alpn) if stream.alpn() != alpn.first().map(Vec::as_slice) => {
                 Err(DialError::AlpnMismatch)
             }
             _ => Ok((stream, trust)),
@@ -157,15 +157,15 @@ impl Target {
         resumption: Resumption,
         deadline: Instant,
     ) -> Result<(Stream, TrustWatch), DialError> {
-        let speaks_first = match options.payload {
-            Payload::Plain if options.proxy_header.is_empty() => SpeaksFirst::Unknown,
+        let speaks_first = match options.mode {
+            DialMode::Plain if options.proxy_header.is_empty() => SpeaksFirst::Unknown,
             _ => SpeaksFirst::Client,
         };
         let socket = timeout_at(deadline, net::connect(address, speaks_first)).await;
         let socket = socket.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let mut stream = Stream::new(socket.map_err(DialError::Connect)?);
         stream.send(options.proxy_header);
-        let (Payload::TlsOffering(alpn) | Payload::TlsRequiring(alpn)) = options.payload else {
+        let (DialMode::TlsOffering(alpn) | DialMode::TlsRequiring(alpn)) = options.mode else {
             return Ok((stream, TrustWatch::default()));
         };
         // There is none if a reload has taken TLS away from the group since the client was routed.

@@ -15,7 +15,7 @@ use service::{Phase, change, phase};
 use tokio::task::{AbortHandle, spawn_local};
 use transport::{Connector, Stream, TrustWatch};
 
-use super::target::{DialOptions, Payload, Target};
+use super::target::{DialMode, DialOptions, Target};
 use crate::config::GroupConfig;
 use crate::metrics::WARM;
 
@@ -142,7 +142,7 @@ impl Pool {
         let began = Instant::now();
         let options = DialOptions {
             proxy_header: &[],
-            payload: Payload::TlsOffering(&self.offer),
+            mode: DialMode::TlsOffering(&self.offer),
         };
         // A failure is left for the next client's own attempt to find and report.
         if let Ok(connection) = self

@@ -1,4 +1,4 @@
-//! Renders rows into records: the one position that says what a record's JSON is.
+//! Renders rows into records: the one place that says what a record's JSON is.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};

@@ -45,9 +45,7 @@ pub(super) fn load<S: Server>(
     }
     let config = S::load(loader.parse(&[])?, loader, running)?;
     let admin = admin::load_acceptor(&process, loader)?;
-    for warning in std::mem::take(&mut certs.warnings) {
-        tracing::warn!("{warning}");
-    }
+    log_warnings(certs);
 
     let mut listeners = S::listeners(&config);
     ensure!(
@@ -82,21 +80,25 @@ pub(super) fn load<S: Server>(
 
 /// Puts the current CAs and CRLs into force. No fault in the rest of a load can undo that.
 pub(super) fn refresh_trust(certs: &mut CertLoader) {
-    certs.begin_load();
+    certs.reload_trust();
     change::announce();
+    log_warnings(certs);
+}
+
+fn log_warnings(certs: &mut CertLoader) {
     for warning in std::mem::take(&mut certs.warnings) {
         tracing::warn!("{warning}");
     }
 }
 
-pub(super) enum Due {
+pub(super) enum ReloadScope {
     Everything,
     /// Some file keeps changing.
     TrustOnly,
 }
 
 /// Waits until the files of the last load have changed, or a date in one of them has passed.
-pub(super) async fn until_due(certs: &CertLoader) -> Due {
+pub(super) async fn until_due(certs: &CertLoader) -> ReloadScope {
     let files = &certs.files;
     let mut previous: Option<Stamps> = None;
     let mut unsettled_polls = 0;
@@ -106,11 +108,11 @@ pub(super) async fn until_due(certs: &CertLoader) -> Due {
         if previous.as_ref() != Some(&now) {
             unsettled_polls += 1;
         } else if now != *files.stamps_when_read() || files.is_reload_due() {
-            return Due::Everything;
+            return ReloadScope::Everything;
         } else {
             unsettled_polls = 0;
         }
         previous = Some(now);
     }
-    Due::TrustOnly
+    ReloadScope::TrustOnly
 }

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::listeners::{Bound, Listeners};
-use super::load::{Due, Loaded, load, refresh_trust, until_due};
+use super::load::{Loaded, ReloadScope, load, refresh_trust, until_due};
 use super::replace;
 use super::workers::Workers;
 use crate::acceptor::Acceptor;
@@ -34,6 +34,7 @@ const INTERRUPT_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) struct Running<S: Server> {
     flags: Arc<Flags<S::Args>>,
     process: ProcessArgs,
+    at_start: ProcessArgs,
     /// It has the files that the last load read, whether or not that succeeded.
     certs: CertLoader,
     server: Arc<S>,
@@ -71,18 +72,16 @@ impl<S: Server> Running<S> {
     pub(super) async fn start(
         flags: Flags<S::Args>,
         loaded: Loaded<S>,
-        certs: CertLoader,
+        mut certs: CertLoader,
         inherited: Vec<TcpListener>,
         statsd_address: Option<SocketAddr>,
     ) -> Result<Self> {
         metrics::start(S::ROLE);
         for error in &certs.faults {
-            error!(
-                error,
-                "a file has a fault, and what does not need it is served"
-            );
+            error!(error, "starting without a file that has a fault");
             LAST_RELOAD_OK.set(0);
         }
+        certs.commit();
         let listeners = Listeners::default();
         let bound = listeners.bind(&loaded.listeners, inherited)?;
         let server = Arc::new(S::start(loaded.config).await);
@@ -93,6 +92,7 @@ impl<S: Server> Running<S> {
         }
         let mut running = Self {
             flags: flags.into(),
+            at_start: loaded.process.clone(),
             process: loaded.process,
             certs,
             admin: Admin::new(server.clone()).into(),
@@ -116,7 +116,7 @@ impl<S: Server> Running<S> {
             tokio::select! {
                 _ = signals.terminate.recv() => break (self.process.drain_delay, self.process.drain_timeout),
                 _ = signals.interrupt.recv() => break (Duration::ZERO, INTERRUPT_DRAIN_TIMEOUT),
-                due = next_reload(&self.certs, &mut signals.hangup) => self.reload(due).await,
+                scope = next_reload(&self.certs, &mut signals.hangup) => self.reload(scope).await,
                 _ = signals.user2.recv(), if successor.is_empty() => {
                     let sockets = self.listeners.all().map(|bound| bound.socket.clone());
                     successor.spawn_local(replace::start_successor(sockets.collect()));
@@ -138,11 +138,12 @@ impl<S: Server> Running<S> {
         self.drain(delay, drain_timeout, signals).await;
     }
 
-    async fn reload(&mut self, due: Due) {
-        if let Due::TrustOnly = due {
+    async fn reload(&mut self, scope: ReloadScope) {
+        if let ReloadScope::TrustOnly = scope {
             let files = std::mem::take(&mut self.certs.files);
             self.with_certs_off_thread(refresh_trust).await;
             self.certs.files = files;
+            warn!("a file keeps changing, so only CAs and CRLs are reloaded until it stops");
             return;
         }
         // Once it is stopping or replaced, this process must not tell systemd that it is ready.
@@ -187,14 +188,13 @@ impl<S: Server> Running<S> {
             .then(|| self.listeners.bind(&loaded.listeners, Vec::new()))
             .transpose()?;
         self.server.reload(loaded.config).await;
-        let fixed = |it: &ProcessArgs| (it.threads, it.log_level, it.statsd.clone());
-        if fixed(&loaded.process) != fixed(&self.process) {
+        if restart_only(&loaded.process) != restart_only(&self.at_start) {
             warn!(
                 "threads, log-level and statsd change at the next start or replacement (SIGUSR2)"
             );
         }
         self.process = loaded.process;
-        self.certs.commit_load();
+        self.certs.commit();
         if let Some(bound) = bound {
             self.listen(bound, loaded.admin).await;
         }
@@ -275,16 +275,20 @@ impl<S: Server> Running<S> {
         loop {
             tokio::select! {
                 _ = &mut end => return,
-                due = next_reload(&self.certs, hangup) => self.reload(due).await,
+                scope = next_reload(&self.certs, hangup) => self.reload(scope).await,
             }
         }
     }
 }
 
-async fn next_reload(certs: &CertLoader, hangup: &mut Signal) -> Due {
+fn restart_only(args: &ProcessArgs) -> impl PartialEq {
+    (args.threads, args.log_level, &args.statsd)
+}
+
+async fn next_reload(certs: &CertLoader, hangup: &mut Signal) -> ReloadScope {
     tokio::select! {
-        _ = hangup.recv() => Due::Everything,
-        due = until_due(certs) => due,
+        _ = hangup.recv() => ReloadScope::Everything,
+        scope = until_due(certs) => scope,
     }
 }
 

@@ -9,77 +9,40 @@ use prometheus::{
 };
 use rustix::time::{ClockId, clock_gettime};
 
-pub(crate) static CONNECTIONS_OPEN: LazyLock<IntGauge> = LazyLock::new(|| {
-    gauge(
-        "everyhop_connections_open",
-        "Client connections that are open",
-    )
-});
-pub(crate) static CONNECTIONS_LIMIT: LazyLock<IntGauge> = LazyLock::new(|| {
-    gauge(
-        "everyhop_connections_limit",
-        "The most client connections that may be open",
-    )
-});
-pub(crate) static CONNECTIONS_REFUSED: LazyLock<IntCounter> = LazyLock::new(|| {
-    counter(
-        "everyhop_connections_refused_total",
-        "Clients reset at the connection limit",
-    )
-});
-pub(crate) static ACCEPT_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
-    counter(
-        "everyhop_accept_errors_total",
-        "Failed accepts, as when descriptors run out",
-    )
-});
-pub(crate) static HANDSHAKES_WAITING: LazyLock<IntGauge> = LazyLock::new(|| {
-    gauge(
-        "everyhop_handshakes_waiting",
-        "New handshakes that wait for the handshake limiter",
-    )
-});
-pub(crate) static HANDSHAKES_SHED: LazyLock<IntCounter> = LazyLock::new(|| {
-    counter(
-        "everyhop_handshakes_shed_total",
-        "Clients refused because too many handshakes or large hellos were waiting",
-    )
-});
-pub(crate) static HANDSHAKES: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    let labels = ["direction", "version", "cipher", "group", "resumed"];
-    counters(
-        "everyhop_handshakes_total",
-        "Finished TLS handshakes",
-        &labels,
-    )
-});
-pub(crate) static RELOADS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    counters(
-        "everyhop_reloads_total",
-        "Reloads, ok or failed",
-        &["result"],
-    )
-});
-pub(crate) static LAST_RELOAD_OK: LazyLock<IntGauge> = LazyLock::new(|| {
-    gauge(
-        "everyhop_last_reload_ok",
-        "0 while the settings on disk, or a file that they name, have a fault",
-    )
-});
-pub(crate) static LOG_LINES_DROPPED: LazyLock<IntCounter> = LazyLock::new(|| {
-    counter(
-        "everyhop_log_lines_dropped_total",
-        "Log lines that stderr did not take",
-    )
-});
-static EXPIRY: LazyLock<IntGaugeVec> = LazyLock::new(|| {
-    let help = "When each loaded certificate, CA and CRL stops being valid";
-    gauges(
-        "everyhop_expiry_timestamp_seconds",
-        help,
-        &["kind", "file", "subject"],
-    )
-});
+/// Declares metrics that register themselves on first use. The doc comment is the help text.
+#[macro_export]
+macro_rules! declare_metrics {
+    ($(#[doc = $help:literal] $id:ident: $type:ty = $new:ident($name:literal $(, $labels:expr)?);)*) => {
+        $(pub(crate) static $id: std::sync::LazyLock<$type> =
+            std::sync::LazyLock::new(|| $new($name, $help.trim() $(, $labels)?));)*
+    };
+}
+
+declare_metrics! {
+    /// Client connections that are open
+    CONNECTIONS_OPEN: IntGauge = gauge("everyhop_connections_open");
+    /// The most client connections that may be open
+    CONNECTIONS_LIMIT: IntGauge = gauge("everyhop_connections_limit");
+    /// Clients reset at the connection limit
+    CONNECTIONS_REFUSED: IntCounter = counter("everyhop_connections_refused_total");
+    /// Failed accepts, as when descriptors run out
+    ACCEPT_ERRORS: IntCounter = counter("everyhop_accept_errors_total");
+    /// New handshakes that wait for the handshake limiter
+    HANDSHAKES_WAITING: IntGauge = gauge("everyhop_handshakes_waiting");
+    /// Clients refused because too many handshakes or large hellos were waiting
+    HANDSHAKES_SHED: IntCounter = counter("everyhop_handshakes_shed_total");
+    /// Finished TLS handshakes
+    HANDSHAKES: IntCounterVec =
+        counters("everyhop_handshakes_total", &["direction", "version", "cipher", "group", "resumed"]);
+    /// Reloads, ok or failed
+    RELOADS: IntCounterVec = counters("everyhop_reloads_total", &["result"]);
+    /// 0 while the settings on disk, or a file that they name, have a fault
+    LAST_RELOAD_OK: IntGauge = gauge("everyhop_last_reload_ok");
+    /// Log lines that stderr did not take
+    LOG_LINES_DROPPED: IntCounter = counter("everyhop_log_lines_dropped_total");
+    /// When each loaded certificate, CA and CRL stops being valid
+    EXPIRY: IntGaugeVec = gauges("everyhop_expiry_timestamp_seconds", &["kind", "file", "subject"]);
+}
 
 /// Publishes every series at zero, so that a rate or an alert sees its first event.
 pub(crate) fn start(role: &str) {

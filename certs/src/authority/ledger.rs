@@ -8,6 +8,7 @@ use time::OffsetDateTime;
 
 use super::command::{Revocation, Step};
 use super::folder::Folder;
+use super::journal::cannot;
 use super::request::{KeyType, Request};
 
 const FORMAT: u32 = 1;
@@ -68,8 +69,7 @@ impl Ledger {
         folder.ensure_initialized()?;
         let path = &folder.ledger();
         let damaged = || format!("{} is damaged; restore it from a backup", path.display());
-        let bytes =
-            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let bytes = std::fs::read(path).with_context(cannot("read", path))?;
         let Header { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
         ensure!(
             format == FORMAT,

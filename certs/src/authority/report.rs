@@ -136,14 +136,12 @@ impl Report<'_> {
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.recovered {
-            Some(Recovery::Finished(name)) => {
-                writeln!(f, "Finished an interrupted `certs {name}` first.\n")?
-            }
-            Some(Recovery::Undone(name)) => {
-                writeln!(f, "Undid an interrupted `certs {name}` first.\n")?
-            }
-            None => {}
+        if let Some(recovery) = self.recovered {
+            let (verb, name) = match recovery {
+                Recovery::Finished(name) => ("Finished", name),
+                Recovery::Undone(name) => ("Undid", name),
+            };
+            writeln!(f, "{verb} an interrupted `certs {name}` first.\n")?;
         }
         let path = |leaf: &Leaf| self.folder.cert(&leaf.request.name).display().to_string();
         let width = self.leaves.iter().map(|leaf| path(leaf).len()).max();

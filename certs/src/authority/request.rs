@@ -1,7 +1,7 @@
 //! What is asked of a CA: a name, hosts, a lifetime and a key, checked before anything is signed.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
@@ -52,13 +52,10 @@ pub enum KeyType {
     Rsa4096,
 }
 
-/// A DNS name, perhaps with a leading `*.`, or an IP address.
+/// A DNS name, perhaps with a leading `*.`, or an IP address. Each has one spelling.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub enum Host {
-    Name(String),
-    Address(IpAddr),
-}
+#[serde(try_from = "String")]
+pub struct Host(String);
 
 impl Request {
     /// A request for a new P-256 key, valid for a year.
@@ -147,7 +144,7 @@ fn requested_hosts(csr: &X509CertificationRequest<'_>) -> Result<Vec<Host>> {
             GeneralName::IPAddress(octets) => <[u8; 4]>::try_from(*octets)
                 .map(IpAddr::from)
                 .or_else(|_| <[u8; 16]>::try_from(*octets).map(IpAddr::from))
-                .map(Host::Address)
+                .map(|address| Host(address.to_string()))
                 .context("an IP address has the wrong length"),
             other => bail!("{:?} is no DNS name or IP address", other.to_string()),
         })
@@ -156,12 +153,9 @@ fn requested_hosts(csr: &X509CertificationRequest<'_>) -> Result<Vec<Host>> {
 
 impl Host {
     pub(super) fn loopback() -> impl Iterator<Item = Self> {
-        [
-            Self::Name("localhost".to_owned()),
-            Self::Address(Ipv4Addr::LOCALHOST.into()),
-            Self::Address(Ipv6Addr::LOCALHOST.into()),
-        ]
-        .into_iter()
+        ["localhost", "127.0.0.1", "::1"]
+            .into_iter()
+            .map(|host| Self(host.to_owned()))
     }
 }
 
@@ -170,8 +164,8 @@ impl FromStr for Host {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        if let Ok(address) = text.trim_matches(['[', ']']).parse() {
-            return Ok(Self::Address(address));
+        if let Ok(address) = text.trim_matches(['[', ']']).parse::<IpAddr>() {
+            return Ok(Self(address.to_string()));
         }
         ensure!(
             !text.contains([':', '/']),
@@ -187,22 +181,13 @@ impl FromStr for Host {
                 && DnsName::try_from(name.strip_prefix("*.").unwrap_or(&name)).is_ok(),
             "{text:?} is neither a DNS name nor an IP address"
         );
-        Ok(Self::Name(name))
+        Ok(Self(name))
     }
 }
 
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Name(name) => name.fmt(f),
-            Self::Address(address) => address.fmt(f),
-        }
-    }
-}
-
-impl From<Host> for String {
-    fn from(host: Host) -> Self {
-        host.to_string()
+        self.0.fmt(f)
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, DistinguishedName,
     DnType, IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, RevokedCertParams,
-    RsaKeySize, SanType, SubjectPublicKeyInfo,
+    RsaKeySize, SubjectPublicKeyInfo,
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -86,11 +86,8 @@ impl Signer {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = request.role.usages();
         params.use_authority_key_identifier_extension = true;
-        for host in &request.hosts {
-            let name = match host {
-                Host::Name(name) => SanType::DnsName(name.as_str().try_into()?),
-                Host::Address(address) => SanType::IpAddress(*address),
-            };
+        let hosts = Vec::from_iter(request.hosts.iter().map(Host::to_string));
+        for name in CertificateParams::new(hosts)?.subject_alt_names {
             if !params.subject_alt_names.contains(&name) {
                 params.subject_alt_names.push(name);
             }

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use audit::Audit;
+use audit::{Audit, Verdict};
 use bench::options::{LoadOptions, Options, StackOptions};
 use bench::stack::{self, Deployment, Stack};
 use bench::workload::{self, Handshake, Mode};
@@ -60,42 +60,33 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 async fn show(bench: &mut Bench) -> Result<()> {
     let stack = stack(bench)?;
 
-    let store = if stack.redis.is_some() {
-        " ──TLS──▶ Redis"
-    } else {
-        ""
-    };
+    let mut out = stdout();
+    let store = &stack.store;
+    let last_hop = stack.redis.as_ref().map_or("", |_| " ──TLS──▶ Redis");
     writeln!(
-        stdout(),
-        "Started on loopback, with new certificates and {}.\n",
-        stack.store
+        out,
+        "Started on loopback, with new certificates and {store}.\n"
     )?;
-    writeln!(
-        stdout(),
-        "  client ──TLS──▶ proxy ──TLS──▶ backend{store}\n"
-    )?;
+    writeln!(out, "  client ──TLS──▶ proxy ──TLS──▶ backend{last_hop}\n")?;
 
     let path = example_path(stack);
-    writeln!(
-        stdout(),
-        "GET {path}\n{}\n",
-        excerpt(&stack.get(reencrypt(stack)?, &path).await?)?
-    )?;
+    let answer = stack.get(reencrypt(stack)?, &path).await?;
+    writeln!(out, "GET {path}\n{}\n", excerpt(&answer)?)?;
 
     let audit = audit(stack)?.run().await?;
-    writeln!(
-        stdout(),
-        "What each hop negotiated, and its audit:\n{}",
-        indented(&audit.summary())
-    )?;
+    let summary = indented(&audit.summary());
+    writeln!(out, "What each hop negotiated, and its audit:\n{summary}")?;
 
     writeln!(
-        stdout(),
+        out,
         "\nWhat the second layer of TLS costs (`everyhop bench` measures more, and for longer):\n"
     )?;
     let report = bench.measure().await?;
-    writeln!(stdout(), "{}", export::brief(&report))?;
-    ensure!(audit.passed(), "the stack did not pass its own audit");
+    writeln!(out, "{}", export::brief(&report))?;
+    ensure!(
+        audit.verdict == Verdict::Pass,
+        "the stack did not pass its own audit"
+    );
     ensure!(!report.has_failed(), "a mode answered no request");
     Ok(())
 }

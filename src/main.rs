@@ -1,13 +1,11 @@
 //! The `everyhop` binary: parses the command line, runs one command, and sets the exit code.
 
 mod audit;
-mod backend;
 mod bench;
 mod certs;
 mod demo;
 mod ingest;
 mod manual;
-mod proxy;
 mod scale;
 
 use std::io::Write;
@@ -30,9 +28,9 @@ enum Command {
     /// Run the whole stack for a few seconds: an answer, an audit, and the cost of double TLS
     Demo(Box<demo::Args>),
     /// Run the Layer-4 proxy
-    Proxy(proxy::Args),
+    Proxy(service::Flags<proxy::Args>),
     /// Serve the inventory API, from Redis or from a file
-    Backend(backend::Args),
+    Backend(service::Flags<backend::Args>),
     /// Gather evidence that each hop is encrypted and each peer verified
     Audit(Box<audit::Args>),
     /// Issue, renew, revoke and inspect certificates
@@ -51,8 +49,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Proxy(args) => proxy::run(args),
-        Command::Backend(args) => backend::run(args),
+        Command::Proxy(args) => service::run::<proxy::Proxy>(args),
+        Command::Backend(args) => service::run::<backend::Backend>(args),
         Command::Audit(args) => audit::run(*args),
         Command::Certs(args) => certs::run(args),
         Command::Ingest(args) => ingest::run(*args),

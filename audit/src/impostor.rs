@@ -6,10 +6,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use certs::{Identity, Policy, printable};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use proxy_header::{ParseConfig, ProxyHeader};
+use rustls::pki_types::ServerName;
 use rustls::server::{Acceptor, ClientHello};
 use rustls::sign::SingleCertAndKey;
 use rustls::{AlertDescription, ServerConfig};
@@ -20,8 +21,11 @@ use tokio::time::sleep;
 use tokio_rustls::LazyConfigAcceptor;
 
 use crate::fact::Verdict;
+use crate::options::Audit;
+use crate::probe::alert;
 use crate::untrusted_cert;
 
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_CONNECTIONS: usize = 512;
 /// The pause before looking again at a PROXY header that is incomplete, or after a failed accept.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -30,10 +34,10 @@ const MAX_PROXY_HEADER_BYTES: usize = 16 + u16::MAX as usize;
 #[derive(Debug)]
 pub struct Impostor {
     /// Without one, each peer is shown a self-signed certificate for the name that it asks for.
-    pub identity: Option<Identity>,
+    identity: Option<Identity>,
     /// A further name for that certificate.
-    pub name: Option<String>,
-    pub timeout: Duration,
+    name: Option<ServerName<'static>>,
+    timeout: Duration,
 }
 
 #[derive(Debug, Serialize)]
@@ -56,6 +60,19 @@ enum End {
 }
 
 impl Impostor {
+    pub fn new(options: &Audit) -> Result<Self> {
+        options.check_key_count()?;
+        ensure!(
+            options.certs.len() <= 1,
+            "--impostor presents one certificate; give --cert once"
+        );
+        Ok(Self {
+            identity: options.load_identities()?.pop(),
+            name: options.server_name.clone(),
+            timeout: options.timeout.unwrap_or(DEFAULT_TIMEOUT),
+        })
+    }
+
     /// Serves until the first verdict, or until the timeout.
     pub async fn serve(&self, listener: TcpListener) -> Finding {
         let finding = |verdict, peer, reason| Finding {
@@ -141,22 +158,18 @@ impl Impostor {
             Some(identity) => identity.certified(),
             None => {
                 let address = local.ip().to_canonical().to_string();
-                let names = [hello.server_name(), self.name.as_deref(), Some(&address)];
-                untrusted_cert::self_signed(
-                    names.into_iter().flatten().map(str::to_owned).collect(),
-                )?
+                let given = self.name.as_ref().map(ServerName::to_str);
+                let names = [hello.server_name(), given.as_deref(), Some(&address)];
+                let names = names.into_iter().flatten().map(str::to_owned);
+                untrusted_cert::self_signed(names.collect())?
             }
         };
         let mut config = ServerConfig::builder_with_provider(Policy::default().provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(certified)));
-        config.alpn_protocols = hello
-            .alpn()
-            .into_iter()
-            .flatten()
-            .map(<[u8]>::to_vec)
-            .collect();
+        let offered = hello.alpn().into_iter().flatten();
+        config.alpn_protocols = offered.map(<[u8]>::to_vec).collect();
         Ok(config)
     }
 }
@@ -176,16 +189,14 @@ async fn skip_proxy_header(stream: &mut TcpStream) -> io::Result<()> {
 /// Only an alert about the certificate counts: any other says nothing about verification.
 fn rejection(error: &io::Error) -> Option<End> {
     use AlertDescription::*;
-    match error.get_ref()?.downcast_ref()? {
-        rustls::Error::AlertReceived(
-            alert @ (BadCertificate
-            | UnsupportedCertificate
-            | CertificateRevoked
-            | CertificateExpired
-            | CertificateUnknown
-            | UnknownCA
-            | DecryptError),
-        ) => Some(End::Rejected(*alert)),
+    match alert(error)? {
+        alert @ (BadCertificate
+        | UnsupportedCertificate
+        | CertificateRevoked
+        | CertificateExpired
+        | CertificateUnknown
+        | UnknownCA
+        | DecryptError) => Some(End::Rejected(alert)),
         _ => None,
     }
 }

@@ -20,10 +20,8 @@ use anyhow::{Result, ensure};
 use certs::Identity;
 use futures_util::stream::{self, StreamExt};
 
-pub use admin::Admin;
 use checks::HopEvidence;
 use discovery::{DiscoveredHop, Discovery};
-pub use endpoint::{Address, Endpoint};
 pub use fact::Verdict;
 pub use options::Audit;
 use probe::ProbeResult;
@@ -35,18 +33,20 @@ const MAX_CONCURRENT_HOPS: usize = 16;
 impl Audit {
     /// Fails only for bad options or files. A fault of a server goes into the report.
     pub async fn run(&self) -> Result<Report> {
+        let endpoints = self.parse_endpoints()?;
+        self.check_key_count()?;
         ensure!(
-            self.proxy_admins.len() + self.backend_admins.len() + self.endpoints.len() > 0,
+            self.proxy_admins.len() + self.backend_admins.len() + endpoints.len() > 0,
             "nothing to audit; give --proxy-admin URL, --backend-admin URL or an endpoint"
         );
         let credentials = self.load_credentials()?;
-        let mut discovery = Discovery::run(self, &credentials).await?;
+        let mut discovery = Discovery::run(self, &endpoints, &credentials).await?;
         let identities = &credentials.identities;
         let probes = discovery.hops.iter().map(|hop| probe(hop, identities));
         let probes = stream::iter(Vec::from_iter(probes));
         let results: Vec<_> = probes.buffered(MAX_CONCURRENT_HOPS).collect().await;
         // The probes made the proxy dial its targets, so it has more to report now.
-        discovery.refresh(Discovery::run(self, &credentials).await?);
+        discovery.refresh(Discovery::run(self, &endpoints, &credentials).await?);
         let hops = discovery.hops.into_iter().zip(results);
         let evidence: Vec<_> = hops
             .map(|(hop, probe)| HopEvidence::new(hop, probe))

@@ -3,49 +3,50 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use certs::{Files, Identity, Trust};
 use rustls::pki_types::ServerName;
+use service::units;
 
 use crate::admin::Admin;
 use crate::endpoint::{Address, Endpoint};
 
 /// What to audit, and with what.
-#[derive(Clone, Debug)]
+#[derive(Default, clap::Args)]
 pub struct Audit {
+    /// Any server to probe: https://HOST, rediss://HOST, redis://HOST or HOST:PORT
+    #[arg(value_name = "ENDPOINT")]
+    pub endpoints: Vec<String>,
+    /// A proxy's admin endpoint, which names hops 1 and 2; repeatable
+    #[arg(long = "proxy-admin", value_name = "URL")]
     pub proxy_admins: Vec<Admin>,
+    /// A backend's admin endpoint, which names hop 3; repeatable
+    #[arg(long = "backend-admin", value_name = "URL")]
     pub backend_admins: Vec<Admin>,
-    pub endpoints: Vec<Endpoint>,
-    /// Empty means the system's roots.
+    /// Verify servers against this CA; repeatable [default: the system's roots]
+    #[arg(long = "ca", value_name = "FILE")]
     pub cas: Vec<PathBuf>,
+    /// Check servers against this CRL; repeatable
+    #[arg(long = "crl", value_name = "FILE")]
     pub crls: Vec<PathBuf>,
-    /// Client certificates with their keys. Each is tried on every hop that asks for one.
-    pub identities: Vec<(PathBuf, PathBuf)>,
-    /// The name that API clients dial.
+    /// A client certificate to try on each hop; repeatable. With --impostor, the one to present
+    #[arg(long = "cert", value_name = "FILE")]
+    pub certs: Vec<PathBuf>,
+    /// The private key of each --cert, in the same order
+    #[arg(long = "key", value_name = "FILE")]
+    pub keys: Vec<PathBuf>,
+    /// The name that clients dial, for hop 1 and for each ENDPOINT
+    #[arg(long, value_name = "NAME", value_parser = |name: &str| ServerName::try_from(name.to_ascii_lowercase()))]
     pub server_name: Option<ServerName<'static>>,
-    /// Addresses, each with another at which the audit can reach it.
+    /// Reach a hop at another address, such as a tunnel; repeatable
+    #[arg(long, value_name = "HOST:PORT=HOST:PORT", value_parser = connect_to)]
     pub connect_to: Vec<(Address, Address)>,
-    /// Whether the endpoints expect a PROXY header.
+    /// Open connections to each ENDPOINT with a PROXY header
+    #[arg(long)]
     pub send_proxy_protocol: bool,
-    /// For each connection.
-    pub timeout: Duration,
-}
-
-impl Default for Audit {
-    fn default() -> Self {
-        Self {
-            proxy_admins: Vec::new(),
-            backend_admins: Vec::new(),
-            endpoints: Vec::new(),
-            cas: Vec::new(),
-            crls: Vec::new(),
-            identities: Vec::new(),
-            server_name: None,
-            connect_to: Vec::new(),
-            send_proxy_protocol: false,
-            timeout: Duration::from_secs(5),
-        }
-    }
+    /// How long to wait on each connection [default: 5s], or for the impostor's verdict [default: 60s]
+    #[arg(long, value_name = "D", value_parser = units::positive_duration)]
+    pub timeout: Option<Duration>,
 }
 
 /// The files of `--ca`, `--crl`, `--cert` and `--key`, loaded.
@@ -58,14 +59,38 @@ pub struct Credentials {
 }
 
 impl Audit {
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(Duration::from_secs(5))
+    }
+
+    /// Parsed here because clap would repeat a bad URL, password and all.
+    pub(crate) fn parse_endpoints(&self) -> Result<Vec<Endpoint>> {
+        let endpoints = self.endpoints.iter().zip(1..).map(|(text, number)| {
+            text.parse()
+                .with_context(|| format!("endpoint {number} is neither a URL nor HOST:PORT"))
+        });
+        endpoints.collect()
+    }
+
+    pub(crate) fn check_key_count(&self) -> Result<()> {
+        let certs = self.certs.len();
+        let keys = self.keys.len();
+        ensure!(
+            certs == keys,
+            "each --cert needs one --key, and there are {certs} and {keys}"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn load_identities(&self) -> Result<Vec<Identity>> {
+        let read =
+            |(cert, key): (&PathBuf, &PathBuf)| Identity::read(&mut Files::default(), cert, key);
+        self.certs.iter().zip(&self.keys).map(read).collect()
+    }
+
     pub(crate) fn load_credentials(&self) -> Result<Credentials> {
-        let files = &mut Files::default();
-        let identities = self
-            .identities
-            .iter()
-            .map(|(cert, key)| Identity::read(files, cert, key));
         Ok(Credentials {
-            identities: identities.collect::<Result<_>>()?,
+            identities: self.load_identities()?,
             cas: Trust::load(&self.cas, &[])?,
             with_crls: match &self.crls[..] {
                 [] => None,
@@ -80,4 +105,11 @@ impl Audit {
             .find(|(from, _)| from == address)
             .map(|(_, to)| to)
     }
+}
+
+fn connect_to(text: &str) -> Result<(Address, Address)> {
+    let (from, to) = text
+        .split_once('=')
+        .context("expected HOST:PORT=HOST:PORT")?;
+    Ok((from.parse()?, to.parse()?))
 }

@@ -55,12 +55,6 @@ pub struct Accepted {
     pub suites: Vec<String>,
 }
 
-impl Report {
-    pub fn passed(&self) -> bool {
-        self.verdict == Verdict::Pass
-    }
-}
-
 /// Reads `hop 2  proxy → backend 10.0.1.7:8443`.
 impl fmt::Display for HopId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

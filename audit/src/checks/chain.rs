@@ -71,15 +71,10 @@ impl Presented<'_> {
 pub fn leaf(leaf: &Summary, source: Source, now: i64) -> [Fact; 2] {
     let end = date(leaf.not_after);
     let key = &leaf.key;
+    let start = date(leaf.not_before);
     let expiry = match leaf.not_after.saturating_sub(now) {
         ..0 => (Fail, format!("the certificate expired at {end}")),
-        _ if leaf.not_before > now => (
-            Fail,
-            format!(
-                "the certificate is not valid until {}",
-                date(leaf.not_before)
-            ),
-        ),
+        _ if leaf.not_before > now => (Fail, format!("the certificate is not valid until {start}")),
         0..SOON => (Note, format!("the certificate expires soon, at {end}")),
         left => (Pass, format!("expires in {} days", left / DAY)),
     };

@@ -1,5 +1,7 @@
 //! Checks what the probes saw of the protocol: encryption, versions, suites and clients.
 
+use std::collections::BTreeSet;
+
 use crate::fact::Check::{self, ClientCertificate, Encryption, KeyExchange, Suites, Versions};
 use crate::fact::Outcome::{Fail, Note, Pass};
 use crate::probe::{Admission, Clients, Plaintext, ProbeResult, Scan, Version};
@@ -79,28 +81,18 @@ pub fn versions(scans: &[Scan]) -> Vec<Fact> {
 }
 
 pub fn suites(scans: &[Scan]) -> Option<Fact> {
-    let mut all: Vec<&str> = scans
-        .iter()
-        .flat_map(|scan| &scan.suites)
-        .map(|s| &**s)
-        .collect();
-    all.sort_unstable();
-    all.dedup();
+    let mut all = BTreeSet::from_iter(scans.iter().flat_map(|scan| &scan.suites));
     let worst = all.iter().map(|suite| Strength::of(suite)).max()?;
     let total = all.len();
     all.retain(|suite| Strength::of(suite) == worst);
     let count = all.len();
-    let example = all[0];
+    let rating = worst.as_str();
+    let example = all.first()?;
+    let fault = format!("{count} of {total} cipher suites are {rating}, such as {example}");
     Some(match worst {
         Strength::Strong => Suites.probed(Pass, format!("all cipher suites are strong ({total})")),
-        Strength::Dated => Suites.probed(
-            Note,
-            format!("{count} of {total} cipher suites are dated, such as {example}"),
-        ),
-        Strength::Broken => Suites.probed(
-            Fail,
-            format!("{count} of {total} cipher suites are broken, such as {example}"),
-        ),
+        Strength::Dated => Suites.probed(Note, fault),
+        Strength::Broken => Suites.probed(Fail, fault),
     })
 }
 
@@ -119,30 +111,26 @@ pub fn clients(clients: Option<&Clients>, reported: ClientAuth, labels: &[&str])
         }
         ClientAuth::NotRequired => ClientCertificate.probed(Note, text),
     };
-    let Some(Clients {
-        anonymous,
-        untrusted,
-        given,
-    }) = clients
-    else {
+    let Some(clients) = clients else {
         return vec![not_enforced("asks for no client certificate".to_owned())];
     };
+    let anonymous = &clients.anonymous;
     let admitted = Admission::is_admitted;
     // A close without an alert counts as a refusal only if another client got an answer.
     let refused = |admission: &Admission| match admission {
-        Admission::Closed => given.iter().any(admitted),
+        Admission::Closed => clients.given.iter().any(admitted),
         other => *other == Admission::Refused,
     };
     let mut facts =
-        vec![match (anonymous, untrusted) {
+        vec![match (anonymous, &clients.untrusted) {
         (Admission::Admitted { http_status }, _) => {
             let answer = http_status.map(|status| format!(" (it answered HTTP {status})"));
             let text = "asks for a client certificate, but completes TLS without one";
             not_enforced(text.to_owned() + &answer.unwrap_or_default())
         }
-        _ if refused(anonymous) && refused(untrusted) => ClientCertificate
+        (_, untrusted) if refused(anonymous) && refused(untrusted) => ClientCertificate
             .probed(Pass, "refuses clients without a certificate, or with an untrusted one"),
-        _ if admitted(untrusted) => ClientCertificate
+        (_, untrusted) if admitted(untrusted) => ClientCertificate
             .probed(Fail, "requires a client certificate, but admits a self-signed one"),
         _ if reported == ClientAuth::Required => {
             ClientCertificate.reported(Pass, "requires a client certificate")
@@ -152,7 +140,7 @@ pub fn clients(clients: Option<&Clients>, reported: ClientAuth, labels: &[&str])
         ),
     }];
     if !admitted(anonymous) {
-        for (label, admission) in labels.iter().zip(given) {
+        for (label, admission) in labels.iter().zip(&clients.given) {
             if admitted(admission) {
                 facts.push(ClientCertificate.probed(Pass, format!("admits {label}")));
             } else if refused(admission) {

@@ -33,10 +33,8 @@ pub fn facts(evidence: &HopEvidence) -> Vec<Fact> {
             let text = "a proxy finishes TLS only if it has a working target; see hop 2";
             facts.push(Encryption.unchecked(text));
         }
-        if let Some(own) = listener
-            .policy
-            .as_ref()
-            .and_then(|p| p.certificates.first())
+        let policy = evidence.listener_policy();
+        if let Some(own) = policy.and_then(|p| p.certificates.first())
             && evidence.chain.first().is_some_and(|probed| probed != own)
         {
             let text = format!(
@@ -45,7 +43,7 @@ pub fn facts(evidence: &HopEvidence) -> Vec<Fact> {
             );
             facts.push(Chain.unknown(text));
         }
-        if let Some(policy) = evidence.listener_policy().filter(|p| p.verifies_peer) {
+        if let Some(policy) = policy.filter(|p| p.verifies_peer) {
             facts.push(match policy.checks_revocation {
                 true => ClientCertificate
                     .reported(Pass, format!("the {to} checks its clients against a CRL")),

@@ -43,7 +43,7 @@ impl AdminReport<'_> {
                         _ => Protocol::Other,
                     },
                     send_proxy_header: hop.proxy_protocol,
-                    timeout: self.audit.timeout,
+                    timeout: self.audit.timeout(),
                 });
                 let shown = match hop.server_names.first() {
                     Some(name) => format!("{address} ({name})"),

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use certs::Policy;
 use futures_util::future::join_all;
-use service::hops::Direction;
+use service::hops::{Direction, Hop};
 
+use crate::endpoint::Endpoint;
 use crate::options::{Audit, Credentials};
 use crate::probe::{Protocol, Server};
 use crate::report::abridged;
@@ -25,11 +26,14 @@ pub struct Discovery {
 }
 
 impl Discovery {
-    pub async fn run(audit: &Audit, credentials: &Credentials) -> Result<Self> {
+    pub async fn run(
+        audit: &Audit,
+        endpoints: &[Endpoint],
+        credentials: &Credentials,
+    ) -> Result<Self> {
         let client = |identity| {
-            Policy::default()
-                .client(certs::Verifier::new(&credentials.cas), identity)
-                .map(Arc::new)
+            let verifier = certs::Verifier::new(&credentials.cas);
+            Policy::default().client(verifier, identity).map(Arc::new)
         };
         let identities = [None]
             .into_iter()
@@ -39,7 +43,7 @@ impl Discovery {
         let admins: Vec<_> = proxies
             .chain(audit.backend_admins.iter().map(|a| (a, TO_REDIS)))
             .collect();
-        let fetches = admins.iter().map(|(a, _)| a.report(&tls, audit.timeout));
+        let fetches = admins.iter().map(|(a, _)| a.report(&tls, audit.timeout()));
 
         let mut discovery = Self::default();
         let mut reports = Vec::new();
@@ -72,7 +76,7 @@ impl Discovery {
             discovery.add_backend(backend, &targets).await;
         }
         discovery.note_unreported_targets();
-        discovery.add_endpoints(audit);
+        discovery.add_endpoints(audit, endpoints);
         discovery
             .hops
             .sort_by_key(|hop| hop.id.number.unwrap_or(u8::MAX));
@@ -102,18 +106,14 @@ impl Discovery {
     fn add_proxy(&mut self, proxy: &AdminReport) {
         for route in proxy.hops(Direction::Inbound) {
             self.add(proxy.discovered(TO_PROXY, route, Some(route)));
-            let targets = proxy
-                .hops(Direction::Outbound)
-                .filter(|target| target.group == route.group && target.mode == route.mode);
-            let hops: Vec<_> = targets
-                .map(|target| proxy.discovered(TO_BACKEND, target, Some(route)))
-                .collect();
-            if hops.is_empty() {
+            let is_target = |hop: &&Hop| hop.group == route.group && hop.mode == route.mode;
+            let mut targets = proxy.hops(Direction::Outbound).filter(is_target).peekable();
+            if targets.peek().is_none() {
                 let group = format!("(group {})", route.group.as_deref().unwrap_or("default"));
                 let server = Err("the proxy knows no target".to_owned());
                 self.add(DiscoveredHop::new(TO_BACKEND, group, server));
             }
-            hops.into_iter().for_each(|hop| self.add(hop));
+            targets.for_each(|target| self.add(proxy.discovered(TO_BACKEND, target, Some(route))));
         }
     }
 
@@ -159,8 +159,8 @@ impl Discovery {
         }
     }
 
-    fn add_endpoints(&mut self, audit: &Audit) {
-        for endpoint in &audit.endpoints {
+    fn add_endpoints(&mut self, audit: &Audit, endpoints: &[Endpoint]) {
+        for endpoint in endpoints {
             let name = audit.server_name.as_ref().unwrap_or(&endpoint.address.host);
             let redirected = audit.redirect(&endpoint.address);
             let server = Server {
@@ -168,7 +168,7 @@ impl Discovery {
                 name: name.clone(),
                 protocol: endpoint.protocol,
                 send_proxy_header: audit.send_proxy_protocol,
-                timeout: audit.timeout,
+                timeout: audit.timeout(),
             };
             let to = match endpoint.protocol {
                 Protocol::Redis => "Redis",
@@ -177,7 +177,7 @@ impl Discovery {
             let address = endpoint.address.to_string();
             self.add(DiscoveredHop::new((None, "audit", to), address, Ok(server)));
         }
-        if !audit.endpoints.is_empty() {
+        if !endpoints.is_empty() {
             self.unchecked.push(
                 "what lies behind each endpoint, and whether its own clients verify it: offload and \
                  re-encryption look alike from outside (see --impostor)".to_owned(),

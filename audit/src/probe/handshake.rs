@@ -97,10 +97,7 @@ impl Server {
             attempt.close(&mut stream).await;
             Ok(())
         });
-        let error = result
-            .await
-            .unwrap_or_else(|elapsed| Err(elapsed.into()))
-            .err();
+        let result = result.await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let recorder = &attempt.recorder;
         let signature_verified = recorder.signature_verified.load(Ordering::Relaxed);
         let handshake = Handshake {
@@ -109,7 +106,7 @@ impl Server {
             asked_for_certificate: recorder.certificate_requested.load(Ordering::Relaxed),
             failure: None,
         };
-        (handshake, error)
+        (handshake, result.err())
     }
 
     pub(super) async fn clients(&self, identities: &[Identity]) -> Clients {
@@ -233,7 +230,7 @@ impl Attempt {
     }
 }
 
-fn alert(error: &io::Error) -> Option<AlertDescription> {
+pub fn alert(error: &io::Error) -> Option<AlertDescription> {
     match error.get_ref()?.downcast_ref()? {
         Error::AlertReceived(alert) => Some(*alert),
         _ => None,

@@ -12,7 +12,7 @@ use certs::Identity;
 
 use tokio::time::{sleep, timeout};
 
-pub use handshake::{Admission, Clients, Handshake};
+pub use handshake::{Admission, Clients, Handshake, alert};
 pub use hello::Version;
 pub use plaintext::Plaintext;
 pub use scan::Scan;
@@ -40,8 +40,11 @@ impl Server {
         };
         let scans = Version::ALL.map(|version| self.scan(version, Duration::ZERO));
         let scans = futures_util::future::join_all(scans);
-        let (plaintext, handshake, scans) =
-            tokio::join!(self.plaintext(first), self.handshake(), scans);
+        let (plaintext, handshake, scans) = tokio::join!(
+            self.plaintext(first, self.request()),
+            self.handshake(),
+            scans
+        );
         let clients = match handshake.asked_for_certificate {
             true => Some(self.clients(identities).await),
             false => None,
@@ -72,18 +75,14 @@ impl Server {
             result.plaintext = self.plaintext_retry().await;
         }
         let is_plaintext_dropped = result.plaintext == Plaintext::Dropped;
-        let mut dropped = result
-            .scans
-            .iter_mut()
-            .filter(|scan| scan.was_dropped)
-            .peekable();
-        if dropped.peek().is_none() && !is_plaintext_dropped {
+        if !is_plaintext_dropped && !result.scans.iter().any(|scan| scan.was_dropped) {
             return;
         }
         sleep(PAUSE).await;
         if self.handshake().await.chain.is_empty() {
-            dropped
-                .for_each(|scan| scan.interrupted = Some("it drops valid hellos too".to_owned()));
+            for scan in result.scans.iter_mut().filter(|scan| scan.was_dropped) {
+                scan.interrupted = Some("it drops valid hellos too".to_owned());
+            }
             if is_plaintext_dropped {
                 result.plaintext = Plaintext::Silent;
             }

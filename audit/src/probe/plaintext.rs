@@ -25,10 +25,6 @@ pub enum Plaintext {
 }
 
 impl Server {
-    pub(super) async fn plaintext(&self, stream: TcpStream) -> Plaintext {
-        self.send_plaintext(stream, self.request()).await
-    }
-
     /// A server that accepts both TLS and plaintext may have refused the first request only for
     /// being HTTP/1.0, or for having no `Host`. This one is an ordinary HTTP/1.1 request.
     pub(super) async fn plaintext_retry(&self) -> Plaintext {
@@ -42,12 +38,12 @@ impl Server {
             Protocol::Other => get.as_bytes(),
         };
         match timeout(self.timeout, self.dial()).await {
-            Ok(Ok(stream)) => self.send_plaintext(stream, request).await,
+            Ok(Ok(stream)) => self.plaintext(stream, request).await,
             _ => Plaintext::Silent,
         }
     }
 
-    async fn send_plaintext(&self, mut stream: TcpStream, request: &[u8]) -> Plaintext {
+    pub(super) async fn plaintext(&self, mut stream: TcpStream, request: &[u8]) -> Plaintext {
         let mut reply = Vec::new();
         let exchange = async {
             stream.write_all(request).await?;

@@ -6,9 +6,7 @@ use std::time::Duration;
 use rustls::pki_types::ServerName;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-
-/// A PROXY protocol version 2 header that names no client.
-const PROXY_LOCAL: &[u8] = b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0";
+use transport::proxy_protocol;
 
 #[derive(Clone, Debug)]
 pub struct Server {
@@ -33,7 +31,7 @@ impl Server {
         let mut stream = TcpStream::connect(&self.address).await?;
         stream.set_nodelay(true)?;
         if self.send_proxy_header {
-            stream.write_all(PROXY_LOCAL).await?;
+            stream.write_all(&proxy_protocol::local()).await?;
         }
         Ok(stream)
     }

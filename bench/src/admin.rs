@@ -23,6 +23,12 @@ pub struct Timing {
     requests: f64,
 }
 
+#[derive(Default)]
+pub struct Handshakes {
+    pub inbound: HandshakeCounts,
+    pub outbound: HandshakeCounts,
+}
+
 impl Timings {
     pub fn add(&mut self, other: Self) {
         self.combine(other, 1.0);
@@ -54,7 +60,11 @@ pub async fn is_ready(admin: SocketAddr) -> bool {
     get(admin, "/readyz").await.is_ok()
 }
 
-pub async fn timings(admin: SocketAddr) -> Result<Timings> {
+/// All zero for a URL, which has no admin endpoint.
+pub async fn timings(admin: Option<SocketAddr>) -> Result<Timings> {
+    let Some(admin) = admin else {
+        return Ok(Timings::default());
+    };
     let metrics = get(admin, "/metrics").await?;
     let total = |name: String| -> f64 {
         let series = metrics.lines().filter_map(|line| line.strip_prefix(&name));
@@ -72,22 +82,21 @@ pub async fn timings(admin: SocketAddr) -> Result<Timings> {
     })
 }
 
-/// Its inbound and outbound handshakes.
-pub async fn sessions(admin: SocketAddr) -> Result<(HandshakeCounts, HandshakeCounts)> {
+/// Empty for a URL.
+pub async fn handshakes(admin: Option<SocketAddr>) -> Result<Handshakes> {
+    let mut all = Handshakes::default();
+    let Some(admin) = admin else { return Ok(all) };
     let report: hops::Report = serde_json::from_str(&get(admin, "/hops").await?)?;
-    let mut inbound = HandshakeCounts::new();
-    let mut outbound = HandshakeCounts::new();
     for hop in report.hops {
-        let sessions = if hop.direction == Direction::Inbound {
-            &mut inbound
-        } else {
-            &mut outbound
+        let counts = match hop.direction {
+            Direction::Inbound => &mut all.inbound,
+            Direction::Outbound => &mut all.outbound,
         };
         for Count { negotiated, count } in hop.negotiated {
-            *sessions.entry(negotiated).or_default() += count;
+            *counts.entry(negotiated).or_default() += count;
         }
     }
-    Ok((inbound, outbound))
+    Ok(all)
 }
 
 async fn get(admin: SocketAddr, path: &str) -> Result<String> {

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use anyhow::Result;
-
-use crate::admin::{self, Timings};
-use crate::load::{Endpoint, HandshakeCounts, RequestSet};
+use crate::load::{Endpoint, RequestSet};
 use crate::procfs::ProcessTree;
 use crate::report::Component;
 use crate::workload::{AnswerSize, Http, Mode, Workload};
+
+/// The requests for each answer size. A URL has one set, under None.
+pub type RequestSets = BTreeMap<Option<AnswerSize>, RequestSet>;
 
 #[derive(Clone)]
 pub struct Candidate {
@@ -17,8 +17,7 @@ pub struct Candidate {
     /// None for a URL.
     pub mode: Option<Mode>,
     pub endpoint: Endpoint,
-    /// The requests for each answer size. A URL has one set, under None.
-    pub request_sets: Vec<(Option<AnswerSize>, RequestSet)>,
+    pub request_sets: RequestSets,
     pub http_versions: Vec<Http>,
     /// The processes whose CPU and memory are charged to it.
     pub components: BTreeMap<Component, ProcessTree>,
@@ -29,13 +28,8 @@ pub struct Candidate {
 impl Candidate {
     /// None if it cannot run `workload`.
     pub fn requests(&self, workload: Workload) -> Option<&RequestSet> {
-        let (_, requests) = self
-            .request_sets
-            .iter()
-            .find(|(answer, _)| *answer == workload.answer)?;
-        self.http_versions
-            .contains(&workload.http)
-            .then_some(requests)
+        let requests = self.request_sets.get(&workload.answer);
+        requests.filter(|_| self.http_versions.contains(&workload.http))
     }
 
     pub fn memory(&self) -> BTreeMap<Component, u64> {
@@ -43,21 +37,6 @@ impl Candidate {
             .iter()
             .filter_map(|(component, tree)| Some((*component, tree.resident_bytes()?)))
             .collect()
-    }
-
-    pub async fn backend_timings(&self) -> Result<Timings> {
-        match self.backend_admin {
-            Some(address) => admin::timings(address).await,
-            None => Ok(Timings::default()),
-        }
-    }
-
-    /// Its backend's inbound and outbound handshakes.
-    pub async fn backend_handshakes(&self) -> Result<(HandshakeCounts, HandshakeCounts)> {
-        match self.backend_admin {
-            Some(address) => admin::sessions(address).await,
-            None => Ok(Default::default()),
-        }
     }
 }
 

@@ -25,10 +25,9 @@ impl Search {
 
     pub fn next_rate(&self) -> Option<f64> {
         // A rate gets a second try, so that one stall of the machine does not end the search.
-        if let Some(last) = self
-            .steps
-            .last()
-            .filter(|step| !step.sustained && !self.has_failed(step.rate))
+        if let Some(last) = self.steps.last()
+            && !last.sustained
+            && !self.has_failed(last.rate)
         {
             return Some(last.rate);
         }
@@ -42,11 +41,7 @@ impl Search {
     }
 
     pub fn record(&mut self, rate: f64, stats: Stats) {
-        let best = self
-            .steps
-            .iter()
-            .filter_map(|step| step.stats.p95_ms)
-            .fold(f64::INFINITY, f64::min);
+        let best = self.lowest(|stats| stats.p95_ms);
         let flat = stats
             .p95_ms
             .is_some_and(|p95| p95 <= (best * MAX_P95_FACTOR).max(best + MIN_P95_RISE_MS));
@@ -61,11 +56,7 @@ impl Search {
 
     /// `concurrency` is how many requests could be in flight.
     pub fn finish(self, label: String, workload: String, concurrency: usize) -> Capacity {
-        let unloaded_ms = self
-            .steps
-            .iter()
-            .filter_map(|step| step.stats.p50_ms)
-            .fold(f64::INFINITY, f64::min);
+        let unloaded_ms = self.lowest(|stats| stats.p50_ms);
         let limit = match self.lowest_failed() {
             Some(step) if step.stats.errors > 0 => Limit::Errors,
             Some(step) if step.rate * unloaded_ms / 1e3 > 0.8 * concurrency as f64 => {
@@ -83,6 +74,11 @@ impl Search {
             limit,
             steps: self.steps,
         }
+    }
+
+    fn lowest(&self, latency: fn(&Stats) -> Option<f64>) -> f64 {
+        let all = self.steps.iter().filter_map(|step| latency(&step.stats));
+        all.fold(f64::INFINITY, f64::min)
     }
 
     fn has_failed(&self, rate: f64) -> bool {

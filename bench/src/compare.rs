@@ -81,7 +81,8 @@ fn differences(
         .filter(|(_, (changes, _))| !changes.is_empty())
         .collect();
     let confidence = 1.0 - ALPHA / seen.len() as f64;
-    let each = seen.into_iter().map(|(measure, (changes, bases))| {
+    let mut differences = BTreeMap::new();
+    for (measure, (changes, bases)) in seen {
         let base = Estimate::of(&bases, confidence).mean;
         let mut estimate = Estimate::of(&changes, confidence);
         let gap = noise
@@ -89,18 +90,15 @@ fn differences(
             .map_or(0.0, |noise| noise.change / noise.base * base);
         estimate.margin = estimate.margin.hypot(gap);
         let Estimate { mean, margin } = estimate;
-        let interval = margin.is_finite().then_some([mean - margin, mean + margin]);
-        (
-            measure,
-            Difference {
-                base,
-                change: mean,
-                interval,
-                distinguishable: estimate.excludes_zero(),
-            },
-        )
-    });
-    each.collect()
+        let difference = Difference {
+            base,
+            change: mean,
+            interval: margin.is_finite().then_some([mean - margin, mean + margin]),
+            distinguishable: estimate.excludes_zero(),
+        };
+        differences.insert(measure, difference);
+    }
+    differences
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The result in plain words.
 
 use crate::export::number;
-use crate::report::{Comparison, Difference, Measure, Report};
+use crate::report::{Comparison, Measure, Report};
 use crate::workload::{Mode, name};
 
 pub fn of(report: &Report) -> String {
@@ -18,28 +18,21 @@ fn differences(report: &Report) -> Vec<String> {
     let Some(first) = report.results.first() else {
         return Vec::new();
     };
-    let comparisons = || {
-        report
-            .comparisons
-            .iter()
-            .filter(|c| !c.control && c.workload == first.workload && !c.differences.is_empty())
-    };
-    let is_double_against_single = |comparison: &&Comparison| {
+    let mut comparisons = report.comparisons_of(&first.workload);
+    comparisons.retain(|c| !c.control && !c.differences.is_empty());
+    let is_double_against_single = |comparison: &Comparison| {
         report.settings.stack.is_some()
             && comparison.label == name(&Mode::Reencrypt)
-            && [Mode::Passthrough, Mode::Offload]
-                .iter()
-                .any(|single| comparison.against == name(single))
+            && [name(&Mode::Passthrough), name(&Mode::Offload)].contains(&comparison.against)
     };
     let cores_at = report.settings.cores_at;
-    let mut sentences: Vec<_> = comparisons()
-        .filter(is_double_against_single)
+    let mut sentences: Vec<_> = comparisons
+        .iter()
+        .filter(|c| is_double_against_single(c))
         .map(|c| sentence(c, "double TLS", cores_at))
         .collect();
     if sentences.is_empty() {
-        sentences.extend(
-            comparisons().map(|comparison| sentence(comparison, &comparison.label, cores_at)),
-        );
+        sentences.extend(comparisons.iter().map(|c| sentence(c, &c.label, cores_at)));
     }
     if sentences.is_empty() {
         sentences.extend(report.results_of(&first.workload).iter().map(|result| {
@@ -65,25 +58,20 @@ fn sentence(comparison: &Comparison, subject: &str, cores_at: f64) -> String {
         (Measure::TotalCpuUs, "µs", "CPU per request"),
         (Measure::P50Ms, "ms", "median latency"),
     ] {
-        let Some(&Difference {
-            base,
-            change,
-            distinguishable,
-            ..
-        }) = comparison.differences.get(&measure)
-        else {
+        let Some(difference) = comparison.differences.get(&measure) else {
             continue;
         };
-        if !distinguishable {
+        if !difference.distinguishable {
             unchanged.push(what);
             continue;
         }
+        let change = difference.change;
         let verb = if change > 0.0 { "adds" } else { "saves" };
         let size = change.abs();
         let repeated = clauses
             .first()
             .is_some_and(|first: &String| first.starts_with(verb));
-        let mut share = format!("{:.0}%", size / base * 100.0);
+        let mut share = format!("{:.0}%", size / difference.base * 100.0);
         if measure == Measure::TotalCpuUs {
             share += &format!(
                 ", or {} cores at {} requests a second",
@@ -136,6 +124,7 @@ fn capacities(report: &Report) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::report::Difference;
 
     /// A change of None is not distinguishable.
     fn sentence_for(cpu: Option<f64>, latency: Option<f64>) -> String {

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::io::AsyncWriteExt;
@@ -21,12 +22,6 @@ const MAX_ROUND_TRIP: Duration = Duration::from_millis(500);
 /// The round trip to add to hops 1, 2 and 3.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct RoundTrips(pub [Duration; 3]);
-
-impl RoundTrips {
-    pub fn hop(&self, number: usize) -> Duration {
-        self.0[number - 1]
-    }
-}
 
 impl FromStr for RoundTrips {
     type Err = String;
@@ -56,22 +51,31 @@ impl FromStr for RoundTrips {
 }
 
 /// Runs all delaying relays on one thread of their own.
-pub struct DelayRelay(Worker);
+#[derive(Clone)]
+pub struct DelayRelay {
+    worker: Arc<Worker>,
+    round_trips: RoundTrips,
+}
 
 impl DelayRelay {
-    pub fn start() -> io::Result<Self> {
-        Worker::start("delay").map(Self)
+    pub fn start(round_trips: RoundTrips) -> io::Result<Self> {
+        let worker = Arc::new(Worker::start("delay")?);
+        Ok(Self {
+            worker,
+            round_trips,
+        })
     }
 
-    /// Starts a relay to `server` that adds `round_trip`, and returns its address.
-    pub fn link(&self, server: SocketAddr, round_trip: Duration) -> io::Result<SocketAddr> {
+    /// Starts a relay to `server` that adds the round trip of hop 1, 2 or 3, and returns its address.
+    pub fn link(&self, hop: usize, server: SocketAddr) -> io::Result<SocketAddr> {
+        let round_trip = self.round_trips.0[hop - 1];
         if round_trip.is_zero() {
             return Ok(server);
         }
         let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
-        self.0.spawn(accept(listener, server, round_trip));
+        self.worker.spawn(accept(listener, server, round_trip));
         Ok(address)
     }
 }

@@ -19,20 +19,11 @@ impl ProcessTree {
         let mut members = vec![root];
         let mut next = 0;
         while let Some(&member) = members.get(next) {
-            members.extend(
-                parents
-                    .iter()
-                    .filter(|(_, parent)| *parent == member)
-                    .map(|(pid, _)| pid),
-            );
+            let children = parents.iter().filter(|(_, parent)| *parent == member);
+            members.extend(children.map(|(pid, _)| pid));
             next += 1;
         }
         Self(members)
-    }
-
-    /// The same process, with its current descendants.
-    pub fn rescan(&self) -> Self {
-        Self::of(self.0[0])
     }
 
     pub fn this_process() -> Self {

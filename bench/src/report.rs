@@ -11,7 +11,7 @@ use crate::workload::Mode;
 /// Raised when a field changes its meaning or goes away. New fields do not raise it.
 pub const FORMAT: u32 = 1;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Report {
     pub format: u32,
     pub everyhop: &'static str,
@@ -31,7 +31,7 @@ pub struct Report {
     pub conclusion: String,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Hardware {
     pub cpu: String,
     pub cpus: usize,
@@ -39,7 +39,7 @@ pub struct Hardware {
     pub system: String,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Settings {
     pub connections: usize,
     pub streams: usize,
@@ -225,11 +225,7 @@ pub struct Step {
 impl Report {
     /// In the order in which they ran.
     pub fn workloads(&self) -> Vec<&str> {
-        let mut names: Vec<&str> = self
-            .results
-            .iter()
-            .map(|result| result.workload.as_str())
-            .collect();
+        let mut names = Vec::from_iter(self.results.iter().map(|r| r.workload.as_str()));
         names.dedup();
         names
     }
@@ -240,11 +236,14 @@ impl Report {
     }
 
     /// A workload's results, then its control.
-    pub fn measurements<'a>(&'a self, workload: &'a str) -> impl Iterator<Item = &'a Measurement> {
-        self.results
-            .iter()
-            .chain(&self.controls)
-            .filter(move |result| result.workload == workload)
+    pub fn measurements(&self, workload: &str) -> Vec<&Measurement> {
+        let all = self.results.iter().chain(&self.controls);
+        all.filter(|r| r.workload == workload).collect()
+    }
+
+    pub fn comparisons_of(&self, workload: &str) -> Vec<&Comparison> {
+        let all = self.comparisons.iter();
+        all.filter(|c| c.workload == workload).collect()
     }
 
     /// Whether some candidate had no success at all, so that there is nothing to compare.

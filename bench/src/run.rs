@@ -12,7 +12,7 @@ use crate::load::{LoadModel, RequestSet};
 use crate::options::Options;
 use crate::procfs::{self, BackgroundCpu};
 use crate::report::{self, Measure, Measurement, Report, Settings, StackSettings};
-use crate::stack::{self, Catalogue, Stack};
+use crate::stack::{Catalogue, Stack};
 use crate::trial::Trial;
 use crate::worker::Worker;
 use crate::workload::{Workload, name};
@@ -39,15 +39,15 @@ impl Bench {
     pub async fn start(options: Options, catalogue: Option<Catalogue>) -> Result<Self> {
         options.validate().map_err(service::usage)?;
         raise_nofile_limit()?;
-        let relay = DelayRelay::start()?;
-        let affinity = options.affinity()?;
-        let (stack, candidates) = if options.urls.url.is_empty() {
-            let (stack, candidates) =
-                stack::candidates::start(&options, &affinity, catalogue, &relay).await?;
-            (Some(stack), candidates)
+        let relay = DelayRelay::start(options.load.round_trips())?;
+        let mut stack = None;
+        let candidates = if options.has_own_stack() {
+            let stack = stack.insert(Stack::prepare(&options, &relay, catalogue)?);
+            stack.start_candidates().await?
         } else {
-            (None, urls::candidates(&options, &relay).await?)
+            urls::candidates(&options, &relay).await?
         };
+        let affinity = options.affinity()?;
         let workers = (0..options.load_threads())
             .map(|_| affinity::with_cpus(&affinity.load_generator, || Worker::start("load")))
             .collect::<Result<_, _>>()?;
@@ -134,13 +134,8 @@ impl Bench {
             started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             hardware: procfs::hardware(),
             settings,
-            results: Vec::new(),
-            controls: Vec::new(),
-            comparisons: Vec::new(),
-            capacities: Vec::new(),
-            machine_busy: None,
             warnings: self.candidates.warnings.clone(),
-            conclusion: String::new(),
+            ..Report::default()
         }
     }
 }
@@ -168,7 +163,8 @@ impl Run<'_> {
         self.progress.set_message(workload.to_string());
         let started = Instant::now();
         let planned = self.options.load.rounds();
-        let model = self.options.load.model();
+        let rate = self.options.load.rate;
+
         for done in 0..planned {
             if done >= MIN_ROUNDS
                 && deadline.is_some_and(|deadline| {
@@ -186,7 +182,7 @@ impl Run<'_> {
             for &index in &order {
                 let candidate = &all[index];
                 if let Some(requests) = candidate.requests(workload) {
-                    let trial = self.trial(candidate, requests, workload, model).await?;
+                    let trial = self.trial(candidate, requests, workload, rate).await?;
                     let (total, rounds) = &mut trials[index];
                     rounds.push(trial.stats());
                     total.add(trial);
@@ -203,16 +199,12 @@ impl Run<'_> {
         let pair =
             |&(one, other): &(usize, usize)| results[one].as_ref().zip(results[other].as_ref());
         // In an open loop, the rate is a setting and not a result.
-        let measures = Measure::ALL.into_iter().filter(|measure| {
-            *measure != Measure::RequestsPerSecond || self.options.load.rate.is_none()
-        });
+        let mut measures = Measure::ALL.to_vec();
+        measures.retain(|measure| *measure != Measure::RequestsPerSecond || rate.is_none());
         let control = self.candidates.control;
         let pairs: Vec<_> = self.candidates.pairs.iter().filter_map(pair).collect();
-        report.comparisons.extend(compare::compare(
-            &pairs,
-            control.as_ref().and_then(pair),
-            &measures.collect::<Vec<_>>(),
-        ));
+        let comparisons = compare::compare(&pairs, control.as_ref().and_then(pair), &measures);
+        report.comparisons.extend(comparisons);
         report
             .controls
             .extend(control.and_then(|(copy, _)| results[copy].take()));
@@ -228,8 +220,10 @@ impl Run<'_> {
                 while let Some(rate) = search.next_rate() {
                     let message = format!("{}: {} a second", candidate.label, export::number(rate));
                     self.progress.set_message(message);
-                    let model = LoadModel::Open(load.trial_duration(), rate);
-                    let trial = self.trial(candidate, requests, workload, model).await?;
+
+                    let trial = self
+                        .trial(candidate, requests, workload, Some(rate))
+                        .await?;
                     search.record(rate, trial.stats());
                 }
                 report.capacities.push(search.finish(
@@ -248,8 +242,10 @@ impl Run<'_> {
         candidate: &Candidate,
         requests: &RequestSet,
         workload: Workload,
-        model: LoadModel,
+        rate: Option<f64>,
     ) -> Result<Trial> {
+        let length = self.options.load.trial_duration();
+        let model = LoadModel { length, rate };
         let config = self.options.load.config(workload);
         let trial = Trial::run(self.workers, candidate, requests, config, model).await;
         // A server that has died explains a failed trial better than the trial's own error.

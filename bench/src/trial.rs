@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use service::hops::Count;
 
-use crate::admin::Timings;
+use crate::admin::{self, Handshakes, Timings};
 use crate::candidate::Candidate;
 use crate::load::{
     HandshakeCounts, Load, LoadConfig, LoadModel, RequestSet, Totals, add_handshakes,
@@ -29,8 +29,7 @@ pub struct Trial {
     memory: BTreeMap<Component, u64>,
     timings: Timings,
     /// Handshakes as the backend reports them, which works with any proxy in front of it.
-    backend_inbound: HandshakeCounts,
-    backend_outbound: HandshakeCounts,
+    backend: Handshakes,
 }
 
 impl Trial {
@@ -42,21 +41,18 @@ impl Trial {
         config: LoadConfig,
         model: LoadModel,
     ) -> Result<Self> {
-        let mut handshakes_before = candidate.backend_handshakes().await?;
+        let admin = candidate.backend_admin;
+        let mut handshakes_before = admin::handshakes(admin).await?;
         let (mut load, opening) =
             Load::open(workers, &candidate.endpoint, requests, config).await?;
         let warm_up = load.run(model.warm_up()).await?;
         if config.handshake != Handshake::KeepAlive {
-            handshakes_before = candidate.backend_handshakes().await?;
+            handshakes_before = admin::handshakes(admin).await?;
         }
-        let timings_before = candidate.backend_timings().await?;
+        let timings_before = admin::timings(admin).await?;
 
         tokio::time::sleep(SETTLE).await;
-        let cpu_before: Vec<_> = candidate
-            .components
-            .values()
-            .map(ProcessTree::cpu)
-            .collect();
+        let cpu_before = Vec::from_iter(candidate.components.values().map(ProcessTree::cpu));
         let generator_before = ProcessTree::this_process().cpu();
         let mut totals = load.run(model).await?;
         tokio::time::sleep(SETTLE).await;
@@ -69,10 +65,11 @@ impl Trial {
             .collect();
 
         let memory = candidate.memory();
-        let timings = candidate.backend_timings().await?.since(timings_before);
-        let (mut backend_inbound, backend_outbound) = candidate.backend_handshakes().await?;
-        for (session, count) in &mut backend_inbound {
-            *count = count.saturating_sub(handshakes_before.0.get(session).copied().unwrap_or(0));
+        let timings = admin::timings(admin).await?.since(timings_before);
+        let mut backend = admin::handshakes(admin).await?;
+        for (session, count) in &mut backend.inbound {
+            let before = handshakes_before.inbound.get(session);
+            *count = count.saturating_sub(before.copied().unwrap_or(0));
         }
         load.close().await?;
         if config.handshake == Handshake::KeepAlive {
@@ -86,8 +83,7 @@ impl Trial {
             busiest_generator_thread: generator.busiest_thread(),
             memory,
             timings,
-            backend_inbound,
-            backend_outbound,
+            backend,
         })
     }
 
@@ -105,19 +101,14 @@ impl Trial {
             .map(|cpu| cpu + self.generator_cpu.unwrap_or_default());
         self.busiest_generator_thread += other.busiest_generator_thread;
         self.timings.add(other.timings);
-        add_handshakes(&mut self.backend_inbound, &other.backend_inbound);
+        add_handshakes(&mut self.backend.inbound, &other.backend.inbound);
         // These connections outlive trials, so the counts are running totals already.
-        self.backend_outbound = other.backend_outbound;
+        self.backend.outbound = other.backend.outbound;
     }
 
     pub fn stats(&self) -> Stats {
-        let Totals {
-            first_byte,
-            last_byte,
-            body_bytes,
-            span,
-            ..
-        } = &self.totals;
+        let first_byte = &self.totals.first_byte;
+        let last_byte = &self.totals.last_byte;
         let requests = self.totals.successes();
         let per_request = |total: f64| (requests > 0).then(|| total / requests as f64);
         let microseconds = |cpu: Duration| per_request(cpu.as_secs_f64() * 1e6);
@@ -130,7 +121,7 @@ impl Trial {
             requests,
             requests_per_second: self.totals.per_second(),
             errors: self.totals.errors(),
-            answer_bytes: per_request(*body_bytes as f64),
+            answer_bytes: per_request(self.totals.body_bytes as f64),
             p50_ms: last_byte.milliseconds(50.0),
             p95_ms: last_byte.milliseconds(95.0),
             p99_ms: last_byte.milliseconds(99.0),
@@ -140,15 +131,12 @@ impl Trial {
             first_byte_p999_ms: first_byte.milliseconds(99.9),
             backend_computed_ms: self.timings.computed.mean_ms(),
             backend_delivered_ms: self.timings.delivered.mean_ms(),
-            total_cpu_us: cpu_us
-                .values()
-                .copied()
-                .reduce(|sum, component| sum + component),
+            total_cpu_us: (!cpu_us.is_empty()).then(|| cpu_us.values().sum()),
             cpu_us,
             load_generator_cpu_us: self.generator_cpu.and_then(microseconds),
             load_generator_busy: self
                 .busiest_generator_thread
-                .div_duration_f64(*span)
+                .div_duration_f64(self.totals.span)
                 .min(1.0),
         }
     }
@@ -170,10 +158,10 @@ impl Trial {
             None | Some(Mode::Direct) => None,
             Some(Mode::Passthrough) => Some(hop(2, Transport::Passthrough, &none)),
             Some(Mode::Offload) => Some(hop(2, Transport::Plaintext, &none)),
-            Some(Mode::Reencrypt) => Some(hop(2, Transport::Tls, &self.backend_inbound)),
+            Some(Mode::Reencrypt) => Some(hop(2, Transport::Tls, &self.backend.inbound)),
         });
         if candidate.components.contains_key(&Component::Redis) {
-            hops.push(hop(3, Transport::Tls, &self.backend_outbound));
+            hops.push(hop(3, Transport::Tls, &self.backend.outbound));
         }
         Measurement {
             label: candidate.label.clone(),

@@ -1,11 +1,8 @@
 //! Candidates given with `--url`: servers that are already running.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use certs::{Files, Identity, Purpose, Trust, Verifier};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use url::{Position, Url};
@@ -23,18 +20,9 @@ pub async fn candidates(options: &Options, relay: &DelayRelay) -> Result<Candida
     let parse = |named: &Labelled| {
         Target::parse(&named.value, options).with_context(|| format!("--url {:?}", named.label))
     };
-    let targets: Vec<Target> = options
-        .urls
-        .url
-        .iter()
-        .map(parse)
-        .collect::<Result<_>>()
-        .map_err(service::usage)?;
-    let mut http_versions: Vec<Http> = options
-        .workloads()
-        .iter()
-        .map(|workload| workload.http)
-        .collect();
+    let targets: Result<Vec<Target>> = options.urls.url.iter().map(parse).collect();
+    let targets = targets.map_err(service::usage)?;
+    let mut http_versions = Vec::from_iter(options.workloads().iter().map(|w| w.http));
     http_versions.dedup();
 
     let mut candidates = Candidates::default();
@@ -42,19 +30,14 @@ pub async fn candidates(options: &Options, relay: &DelayRelay) -> Result<Candida
         let probed = target.probe(&http_versions, options).await;
         let (mut endpoint, answers) =
             probed.map_err(|error| anyhow!("{label} ({value}) {error:#}"))?;
-        endpoint.address = relay.link(endpoint.address, options.load.round_trips().hop(1))?;
+        endpoint.address = relay.link(1, endpoint.address)?;
 
         let mut request = Request::new(target.uri.clone(), options.urls.expect.clone());
-        let matches = |body: &Body| {
-            answers
-                .iter()
-                .filter(|other| other.fingerprint == body.fingerprint)
-                .count()
+        let is_usual = |body: &&Body| {
+            let same = answers.iter().filter(|b| b.fingerprint == body.fingerprint);
+            same.count() * 2 > answers.len()
         };
-        if let Some(usual) = answers
-            .iter()
-            .find(|body| matches(body) * 2 > answers.len())
-        {
+        if let Some(usual) = answers.iter().find(is_usual) {
             // The first answer to be checked is the one that all later ones must match.
             let _ = request.check(usual);
         } else if !answers.is_empty() && options.urls.expect.is_none() {
@@ -67,7 +50,7 @@ pub async fn candidates(options: &Options, relay: &DelayRelay) -> Result<Candida
             label: label.clone(),
             mode: None,
             endpoint,
-            request_sets: vec![(None, Arc::new([request]))],
+            request_sets: BTreeMap::from([(None, [request].into())]),
             http_versions: http_versions.clone(),
             components: BTreeMap::new(),
             memory_at_rest: BTreeMap::new(),
@@ -108,7 +91,10 @@ impl Target {
                     .host_str()
                     .unwrap_or_default()
                     .trim_matches(['[', ']']);
-                Some((client(options)?, ServerName::try_from(host.to_owned())?))
+                let urls = &options.urls;
+                let identity = urls.cert.as_deref().zip(urls.key.as_deref());
+                let config = options.load.tls_client(&urls.ca, identity)?;
+                Some((config, ServerName::try_from(host.to_owned())?))
             }
             "http" if options.urls.allow_plaintext => None,
             "http" => bail!("http:// is not encrypted; use https://, or pass --allow-plaintext"),
@@ -127,12 +113,9 @@ impl Target {
         http_versions: &[Http],
         options: &Options,
     ) -> Result<(Endpoint, Vec<Body>)> {
-        let addresses: Vec<SocketAddr> = self
-            .url
-            .socket_addrs(|| None)
-            .context("could not be resolved")?;
+        let addresses = self.url.socket_addrs(|| None);
         let mut outcome = Err(anyhow!("has no address"));
-        for address in addresses {
+        for address in addresses.context("could not be resolved")? {
             let endpoint = Endpoint {
                 address,
                 tls: self.tls.clone(),
@@ -163,11 +146,9 @@ impl Target {
                 match endpoint.fetch(http, &request, options.load.timeout()).await {
                     Ok(response) => {
                         answered = true;
-                        answers.extend(
-                            (200..300)
-                                .contains(&response.status)
-                                .then_some(response.body),
-                        );
+                        if (200..300).contains(&response.status) {
+                            answers.push(response.body);
+                        }
                     }
                     Err(_) if answered => {}
                     Err(Failure::Closed) if attempt < SAMPLES => {}
@@ -177,17 +158,4 @@ impl Target {
         }
         Ok(answers)
     }
-}
-
-fn client(options: &Options) -> Result<ClientConfig> {
-    let files = &mut Files::default();
-    let trust = Trust::load(&options.urls.ca, &[])?;
-    let pair = options.urls.cert.as_ref().zip(options.urls.key.as_ref());
-    let identity = pair
-        .map(|(cert, key)| Identity::load(files, cert, key, Purpose::Client))
-        .transpose()?;
-    options
-        .load
-        .policy()
-        .client(Verifier::new(&trust), identity.as_ref())
 }

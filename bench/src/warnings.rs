@@ -1,9 +1,9 @@
 //! Warns of conditions that make a run's figures unreliable.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use crate::export::{number, parameters};
-use crate::report::{Comparison, Limit, Measurement, Report};
+use crate::report::{Limit, Measurement, Report};
 use crate::workload::{Handshake, Workload};
 
 /// A load thread that runs for more than this share of the time is the bottleneck.
@@ -30,8 +30,7 @@ pub fn about(report: &Report, workloads: &[Workload]) -> Vec<String> {
             negotiation(&results, workload.handshake),
         ]
         .concat();
-        let is_control = |c: &&Comparison| c.control && c.workload == name;
-        let control = report.comparisons.iter().find(is_control);
+        let control = report.comparisons_of(&name).into_iter().find(|c| c.control);
         if control.is_some_and(|c| c.differences.values().any(|d| d.distinguishable)) {
             found.push(
                 "the control differed from its original, which has widened every interval.".into(),
@@ -87,41 +86,29 @@ fn generator(results: &[&Measurement], rate: Option<f64>) -> Vec<String> {
 
 /// Hop 3 is left out, because it is the same for every candidate.
 fn negotiation(results: &[&Measurement], handshake: Handshake) -> Vec<String> {
-    let hops = || {
-        results.iter().flat_map(|result| {
-            result
-                .hops
-                .iter()
-                .filter(|hop| hop.hop < 3)
-                .map(move |hop| (result, hop))
-        })
-    };
-    let kinds: BTreeSet<String> = hops().flat_map(|(_, hop)| parameters(hop)).collect();
-    let mismatch = (kinds.len() > 1).then(|| {
-        let describe = |kind: &String| {
-            let using = hops().filter(|(_, hop)| parameters(hop).contains(kind));
-            let using: Vec<_> = using
-                .map(|(result, hop)| format!("{} hop {}", result.label, hop.hop))
-                .collect();
-            format!("{kind} ({})", using.join(", "))
-        };
-        let kinds: Vec<_> = kinds.iter().map(describe).collect();
+    let mut users: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for result in results {
+        for hop in result.hops.iter().filter(|hop| hop.hop < 3) {
+            for kind in parameters(hop) {
+                let user = format!("{} hop {}", result.label, hop.hop);
+                users.entry(kind).or_default().push(user);
+            }
+        }
+    }
+    let mismatch = (users.len() > 1).then(|| {
+        let kinds = users
+            .iter()
+            .map(|(kind, users)| format!("{kind} ({})", users.join(", ")));
         format!(
             "the candidates negotiated differently, which is part of their difference: {}.",
-            kinds.join("; ")
+            Vec::from_iter(kinds).join("; ")
         )
     });
     let seldom_resumed = |result: &Measurement| {
-        result
-            .hops
-            .first()
-            .and_then(|hop| hop.resumed_share)
-            .is_some_and(|share| share < 0.95)
+        let share = result.hops.first().and_then(|hop| hop.resumed_share);
+        handshake == Handshake::Resumed && share.is_some_and(|share| share < 0.95)
     };
-    let unresumed = labels(results, |result| {
-        handshake == Handshake::Resumed && seldom_resumed(result)
-    })
-    .map(|labels| {
+    let unresumed = labels(results, seldom_resumed).map(|labels| {
         format!(
             "{labels} resumed under 95% of the sessions, so full handshakes are in the figures."
         )

@@ -16,7 +16,7 @@ const TOP: usize = 56;
 const ROW: usize = 26;
 
 struct Chart {
-    title: String,
+    title: &'static str,
     /// What each colour stands for.
     legend: Vec<&'static str>,
     bars: Vec<Bar>,
@@ -35,12 +35,8 @@ pub fn cost(results: &[&Measurement]) -> Markup {
 }
 
 fn cost_chart(results: &[&Measurement]) -> Chart {
-    let components = Component::ALL.into_iter().filter(|component| {
-        results
-            .iter()
-            .any(|result| result.stats.cpu_us.contains_key(component))
-    });
-    let components: Vec<Component> = components.collect();
+    let mut components = Component::ALL.to_vec();
+    components.retain(|c| results.iter().any(|r| r.stats.cpu_us.contains_key(c)));
     let bar = |result: &&Measurement| {
         let mut segments: Vec<f64> = components
             .iter()
@@ -60,8 +56,7 @@ fn cost_chart(results: &[&Measurement]) -> Chart {
             "Successful requests a second"
         } else {
             "CPU per request, µs"
-        }
-        .into(),
+        },
         legend: components.iter().map(|c| c.name()).collect(),
         bars: results.iter().map(bar).collect(),
     }
@@ -77,7 +72,7 @@ pub fn latency(results: &[&Measurement]) -> Markup {
         })
     };
     Chart {
-        title: "Time to the last byte, ms".into(),
+        title: "Time to the last byte, ms",
         legend: vec!["p50", "p99"],
         bars: results.iter().filter_map(bar).collect(),
     }
@@ -92,13 +87,9 @@ pub fn capacity(capacity: &Capacity) -> Markup {
         .collect();
     steps.sort_by(|(a, _), (b, _)| a.rate.total_cmp(&b.rate));
     // An overloaded step is so slow that, at full length, it would flatten all the others.
-    let max_value = 4.0
-        * steps
-            .iter()
-            .filter(|(step, _)| step.sustained)
-            .map(|(_, p95)| *p95)
-            .reduce(f64::max)
-            .unwrap_or(f64::INFINITY);
+    let sustained = steps.iter().filter(|(step, _)| step.sustained);
+    let slowest = sustained.map(|(_, p95)| *p95).reduce(f64::max);
+    let max_value = 4.0 * slowest.unwrap_or(f64::INFINITY);
     let bars = steps.iter().map(|(step, p95)| Bar {
         label: format!("{} a second", number(step.rate)),
         segments: if step.sustained {
@@ -113,7 +104,7 @@ pub fn capacity(capacity: &Capacity) -> Markup {
         ),
     });
     Chart {
-        title: "p95 at each rate, ms".into(),
+        title: "p95 at each rate, ms",
         legend: vec!["sustained", "failed"],
         bars: bars.collect(),
     }

@@ -18,7 +18,7 @@ pub fn page(report: &Report) -> String {
             ul.warnings { @for warning in &report.warnings { li { (warning) } } }
         }
         @for workload in report.workloads() {
-            @let results: Vec<_> = report.measurements(workload).collect();
+            @let results = report.measurements(workload);
             h2 { (tables::title(report, workload)) }
             .charts { (chart::cost(&results)) (chart::latency(&results)) }
             @for table in tables::workload(report, workload) { (render(&table)) }

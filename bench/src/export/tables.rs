@@ -72,27 +72,22 @@ fn cpu<'a>() -> impl Iterator<Item = Column<'a, Measurement>> {
 
 /// Everything about one workload.
 pub fn workload(report: &Report, workload: &str) -> Vec<Table> {
-    let results: Vec<&Measurement> = report.measurements(workload).collect();
-    let comparisons: Vec<&Comparison> = report
-        .comparisons
-        .iter()
-        .filter(|c| c.workload == workload)
-        .collect();
-    let compared = comparisons
+    let results = report.measurements(workload);
+    let mut tables = vec![speed(&results), cost(&results), hops(&results)];
+    for some in report
+        .comparisons_of(workload)
         .chunks(COMPARISONS_PER_TABLE)
-        .map(|some| differences(some, &Measure::ALL));
-    let tables = [speed(&results), cost(&results), hops(&results)]
-        .into_iter()
-        .chain(compared);
-    tables.filter(|table| table.headings.len() > 1).collect()
+    {
+        tables.push(differences(some, &Measure::ALL));
+    }
+    tables.retain(|table| table.headings.len() > 1);
+    tables
 }
 
 /// The workload's name, with the size of its answers.
 pub fn title(report: &Report, workload: &str) -> String {
-    match report
-        .measurements(workload)
-        .find_map(|result| result.stats.answer_bytes)
-    {
+    let results = report.measurements(workload);
+    match results.iter().find_map(|result| result.stats.answer_bytes) {
         Some(bytes) if bytes >= 1000.0 => {
             format!("{workload} ({} kB an answer)", number(bytes / 1e3))
         }
@@ -155,11 +150,7 @@ fn hops(results: &[&Measurement]) -> Table {
             None => rows.push([&outcome[..], std::slice::from_ref(&result.label)].concat()),
         }
     }
-    let all_labels = results
-        .iter()
-        .map(|result| result.label.as_str())
-        .collect::<Vec<_>>()
-        .join(", ");
+    let all_labels = Vec::from_iter(results.iter().map(|result| &*result.label)).join(", ");
     rows.iter_mut()
         .filter(|row| row[3] == all_labels)
         .for_each(|row| row[3] = "all".into());

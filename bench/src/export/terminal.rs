@@ -18,10 +18,8 @@ pub fn full(report: &Report) -> String {
         blocks.extend(tables::workload(report, workload).iter().map(render));
     }
     for capacity in &report.capacities {
-        blocks.extend([
-            format!("== {}", tables::capacity_title(capacity)),
-            render(&tables::capacity(capacity)),
-        ]);
+        blocks.push(format!("== {}", tables::capacity_title(capacity)));
+        blocks.push(render(&tables::capacity(capacity)));
     }
     finish(blocks, report)
 }
@@ -31,20 +29,12 @@ pub fn brief(report: &Report) -> String {
     let mut blocks = Vec::new();
     for workload in report.workloads() {
         let results = report.results_of(workload);
-        let comparisons: Vec<_> = report
-            .comparisons
-            .iter()
-            .filter(|c| c.workload == workload && !c.control)
-            .collect();
-        blocks.push(format!(
-            "{}\n{}",
-            tables::title(report, workload),
-            render(&tables::summary(&results))
-        ));
-        blocks.push(render(&tables::differences(
-            &comparisons,
-            &[Measure::TotalCpuUs, Measure::P50Ms],
-        )));
+        let mut comparisons = report.comparisons_of(workload);
+        comparisons.retain(|comparison| !comparison.control);
+        let summary = render(&tables::summary(&results));
+        blocks.push(format!("{}\n{summary}", tables::title(report, workload)));
+        let measures = [Measure::TotalCpuUs, Measure::P50Ms];
+        blocks.push(render(&tables::differences(&comparisons, &measures)));
     }
     finish(blocks, report)
 }

@@ -42,17 +42,12 @@ pub fn conditions(report: &Report) -> Vec<String> {
             format!("threads per server: {}", stack.threads),
         ];
         parts.extend(stack.client_certs.then(|| "client certificates".into()));
-        parts.extend(
-            stack
-                .cache_size
-                .as_ref()
-                .map(|size| format!("cache size: {size}")),
-        );
-        parts.extend(
-            stack
-                .warm_connections
-                .map(|count| format!("warm connections: {count}")),
-        );
+        if let Some(size) = &stack.cache_size {
+            parts.push(format!("cache size: {size}"));
+        }
+        if let Some(count) = stack.warm_connections {
+            parts.push(format!("warm connections: {count}"));
+        }
         lines.push(format!("Stack: {}", parts.join(", ")));
         let Affinity {
             load_generator,
@@ -78,12 +73,9 @@ pub fn conditions(report: &Report) -> Vec<String> {
     let delayed = (1..).zip(settings.rtt_ms).filter(|(_, rtt)| *rtt > 0.0);
     load.extend(delayed.map(|(hop, rtt)| format!("{} ms round trip on hop {hop}", number(rtt))));
     lines.push(format!("Load: {}", load.join(", ")));
-    lines.extend(
-        settings
-            .sources
-            .iter()
-            .map(|(label, source)| format!("{label}: {source}")),
-    );
+    for (label, source) in &settings.sources {
+        lines.push(format!("{label}: {source}"));
+    }
     lines
 }
 

@@ -19,8 +19,12 @@ impl LoadConfig {
         self.connections * self.users_per_client()
     }
 
+    pub fn is_multiplexed(&self) -> bool {
+        self.http == Http::Two && self.handshake == Handshake::KeepAlive
+    }
+
     pub(super) fn users_per_client(&self) -> usize {
-        if (self.http, self.handshake) == (Http::Two, Handshake::KeepAlive) {
+        if self.is_multiplexed() {
             self.streams
         } else {
             1

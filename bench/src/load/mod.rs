@@ -11,7 +11,7 @@ mod totals;
 mod user;
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
@@ -46,17 +46,14 @@ impl<'a> Load<'a> {
         requests: &RequestSet,
         config: LoadConfig,
     ) -> Result<(Self, HandshakeCounts)> {
-        let no_users = || workers.iter().map(|_| Vec::new()).collect();
-        let mut load = Self {
+        let empty = || Self {
             workers,
-            users_by_worker: no_users(),
+            users_by_worker: workers.iter().map(|_| Vec::new()).collect(),
         };
+        let mut load = empty();
         let mut opening = Totals::default();
         for first in (0..config.connections).step_by(OPENING_BATCH) {
-            let mut batch = Self {
-                workers,
-                users_by_worker: no_users(),
-            };
+            let mut batch = empty();
             for number in first..config.connections.min(first + OPENING_BATCH) {
                 let client = Client::new(endpoint, requests, config);
                 let streams = (0..config.users_per_client())
@@ -64,7 +61,8 @@ impl<'a> Load<'a> {
                 batch.users_by_worker[number % workers.len()].extend(streams);
             }
             if config.handshake != Handshake::Full {
-                opening.add(&batch.run(LoadModel::Closed(Duration::ZERO)).await?);
+                let one_request_each = LoadModel::default();
+                opening.add(&batch.run(one_request_each).await?);
             }
             for (users, opened) in load.users_by_worker.iter_mut().zip(batch.users_by_worker) {
                 users.extend(opened);

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use certs::Negotiated;
+use tokio::time::{timeout, timeout_at};
 
 use super::client::{Connection, Dialer, Endpoint};
 use super::failure::Failure;
@@ -81,23 +82,19 @@ impl VirtualUser {
             let mut body = request.empty_body();
             let deadline = due + client.config.timeout;
             let reply = if now < deadline {
-                tokio::time::timeout_at(deadline.into(), self.send(request, &mut body, due))
-                    .await
-                    .ok()
+                let reply = timeout_at(deadline.into(), self.send(request, &mut body, due)).await;
+                reply.unwrap_or(Err(Failure::Timeout))
             } else {
-                None
+                Err(Failure::Timeout)
             };
             now = Instant::now();
             sent += 1;
             self.idle_since = now;
 
-            let first_byte =
-                reply
-                    .unwrap_or(Err(Failure::Timeout))
-                    .and_then(|reply| match reply.status {
-                        200..300 => request.check(&body).map(|()| reply.first_byte),
-                        status => Err(Failure::Status(status)),
-                    });
+            let first_byte = reply.and_then(|reply| match reply.status {
+                200..300 => request.check(&body).map(|()| reply.first_byte),
+                status => Err(Failure::Status(status)),
+            });
             {
                 let mut totals = totals.lock().unwrap_or_else(PoisonError::into_inner);
                 totals.record_handshakes(self.sessions.drain(..));
@@ -170,7 +167,7 @@ impl VirtualUser {
 
     async fn disconnect(&mut self) {
         if let Some(connection) = self.connection.take() {
-            let _ = tokio::time::timeout(self.client.config.timeout, connection.close()).await;
+            let _ = timeout(self.client.config.timeout, connection.close()).await;
         }
     }
 }

@@ -1,15 +1,17 @@
 //! The workloads, checks and defaults that depend on several flags.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use certs::Policy;
+use certs::{Files, Identity, Policy, Purpose, Trust, Verifier};
+use rustls::ClientConfig;
 
 use super::values::Labelled;
 use super::{LoadOptions, MAX_CONCURRENCY, Options, StackOptions};
 use crate::affinity::{self, Affinity};
 use crate::delay::RoundTrips;
-use crate::load::{LoadConfig, LoadModel};
+use crate::load::LoadConfig;
 use crate::procfs;
 use crate::workload::{AnswerSize, Handshake, Http, Mode, Workload, name};
 
@@ -18,45 +20,39 @@ const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(110);
 impl Options {
     /// What clap cannot check one flag at a time.
     pub fn validate(&self) -> Result<()> {
-        let modes = self
-            .stack
-            .modes()
-            .into_iter()
-            .filter(|_| self.urls.url.is_empty())
-            .map(|mode| name(&mode));
-        let labels: Vec<String> = modes
-            .chain(self.labelled().map(|named| named.label.clone()))
-            .collect();
+        let mut labels = Vec::new();
+        if self.has_own_stack() {
+            labels.extend(self.stack.modes().iter().map(name));
+        }
+        labels.extend(self.labelled().map(|named| named.label.clone()));
         for (index, label) in labels.iter().enumerate() {
             ensure!(
                 !labels[..index].contains(label),
                 "two candidates have the label {label:?}; give each its own"
             );
         }
-        let concurrency = self
-            .workloads()
-            .into_iter()
-            .map(|workload| self.load.config(workload).concurrency());
+        let workloads = self.workloads();
+        let configs = || workloads.iter().map(|workload| self.load.config(*workload));
         ensure!(
-            concurrency.max() <= Some(MAX_CONCURRENCY),
+            configs().all(|config| config.concurrency() <= MAX_CONCURRENCY),
             "--connections times --streams is over {MAX_CONCURRENCY}"
         );
-        let multiplexed = self
-            .workloads()
-            .iter()
-            .any(|w| (w.http, w.handshake) == (Http::Two, Handshake::KeepAlive));
         ensure!(
-            self.load.streams.is_none() || multiplexed,
+            self.load.streams.is_none() || configs().any(|config| config.is_multiplexed()),
             "--streams is for kept-alive HTTP/2; add --http 2"
         );
-        let [_, later_hops @ ..] = self.load.round_trips().0;
+        let [first_hop, later_hops @ ..] = self.load.round_trips().0;
         ensure!(
-            self.urls.url.is_empty()
-                || !self.load.round_trips().hop(1).is_zero()
+            self.has_own_stack()
+                || !first_hop.is_zero()
                 || later_hops.iter().all(Duration::is_zero),
             "with --url, --rtt can delay only hop 1; the other hops are inside the deployment"
         );
         Ok(())
+    }
+
+    pub(crate) fn has_own_stack(&self) -> bool {
+        self.urls.url.is_empty()
     }
 
     pub fn server_threads(&self) -> usize {
@@ -64,17 +60,14 @@ impl Options {
     }
 
     pub fn load_threads(&self) -> usize {
-        let given = self
-            .load
-            .load_threads
-            .or(self.threads.filter(|_| !self.urls.url.is_empty()));
-        given
-            .unwrap_or((procfs::cpus() / 4).max(1))
-            .min(self.load.connections())
+        let threads = self.threads.filter(|_| !self.has_own_stack());
+        let given = self.load.load_threads.or(threads);
+        let wanted = given.unwrap_or((procfs::cpus() / 4).max(1));
+        wanted.min(self.load.connections())
     }
 
     pub(crate) fn affinity(&self) -> Result<Affinity> {
-        if self.stack.no_pin || !self.urls.url.is_empty() {
+        if self.stack.no_pin || !self.has_own_stack() {
             return Ok(Affinity::default());
         }
         let cpus = affinity::allowed()?;
@@ -91,41 +84,27 @@ impl Options {
 
     /// A default run keeps to two minutes even on a slow machine.
     pub(crate) fn time_limit(&self) -> Option<Duration> {
-        let LoadOptions {
-            duration,
-            rounds,
-            rate,
-            rtt,
-            ..
-        } = &self.load;
-        let has_default_load =
-            duration.is_none() && rounds.is_none() && rate.is_none() && rtt.is_none();
-        self.time_limit.or((has_default_load
+        let load = &self.load;
+        let is_default_run = load.duration.is_none()
+            && load.rounds.is_none()
+            && load.rate.is_none()
+            && load.rtt.is_none()
             && self.stack.peer.is_empty()
-            && self.has_default_workloads())
-        .then_some(DEFAULT_TIME_LIMIT))
+            && self.has_default_workloads();
+        self.time_limit
+            .or(is_default_run.then_some(DEFAULT_TIME_LIMIT))
     }
 
     fn has_default_workloads(&self) -> bool {
-        let LoadOptions {
-            handshakes,
-            http,
-            find_capacity,
-            ..
-        } = &self.load;
-        self.urls.url.is_empty()
-            && !find_capacity
-            && handshakes.is_empty()
-            && http.is_empty()
+        self.has_own_stack()
+            && !self.load.find_capacity
+            && self.load.handshakes.is_empty()
+            && self.load.http.is_empty()
             && self.stack.answers.is_empty()
     }
 
     /// Every combination of the workload flags. With none of them, a representative set.
     pub fn workloads(&self) -> Vec<Workload> {
-        let LoadOptions {
-            handshakes, http, ..
-        } = &self.load;
-        let own_stack = self.urls.url.is_empty();
         if self.has_default_workloads() {
             let set = [
                 (AnswerSize::Typical, Http::One, Handshake::KeepAlive),
@@ -145,10 +124,11 @@ impl Options {
         }
         let mut all = Vec::new();
         for answer in distinct_or_default(&self.stack.answers, &[AnswerSize::Typical]) {
-            for http in distinct_or_default(http, &[Http::One]) {
-                for handshake in distinct_or_default(handshakes, &[Handshake::KeepAlive]) {
+            for http in distinct_or_default(&self.load.http, &[Http::One]) {
+                for handshake in distinct_or_default(&self.load.handshakes, &[Handshake::KeepAlive])
+                {
                     all.push(Workload {
-                        answer: own_stack.then_some(answer),
+                        answer: self.has_own_stack().then_some(answer),
                         http,
                         handshake,
                     });
@@ -166,11 +146,22 @@ impl StackOptions {
 }
 
 impl LoadOptions {
-    pub fn policy(&self) -> Policy {
-        Policy {
+    /// `identity` is a certificate and its key. No `cas` means the system's.
+    pub(crate) fn tls_client(
+        &self,
+        cas: &[PathBuf],
+        identity: Option<(&Path, &Path)>,
+    ) -> Result<ClientConfig> {
+        let trust = Trust::load(cas, &[])?;
+        let load = |(cert, key)| Identity::load(&mut Files::default(), cert, key, Purpose::Client);
+        let policy = Policy {
             key_exchange: self.key_exchange.into_iter().collect(),
             ..Policy::default()
-        }
+        };
+        policy.client(
+            Verifier::new(&trust),
+            identity.map(load).transpose()?.as_ref(),
+        )
     }
 
     pub fn round_trips(&self) -> RoundTrips {
@@ -224,13 +215,6 @@ impl LoadOptions {
         self.duration
             .map_or(usual.max(self.min_trial_duration()), |total| {
                 total / self.rounds() as u32
-            })
-    }
-
-    pub(crate) fn model(&self) -> LoadModel {
-        self.rate
-            .map_or(LoadModel::Closed(self.trial_duration()), |rate| {
-                LoadModel::Open(self.trial_duration(), rate)
             })
     }
 }

@@ -8,127 +8,88 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::catalogue::SkuRequest;
-use super::{Catalogue, Deployment, Server, Stack};
-use crate::candidate::{Candidate, Candidates};
-use crate::delay::DelayRelay;
-use crate::load::RequestSet;
-use crate::options::{Labelled, Options};
-use crate::report::{Affinity, Component, Transport};
-use crate::workload::{AnswerSize, Http, Mode, name};
+use super::{Deployment, Server, Stack};
+use crate::candidate::{Candidate, Candidates, RequestSets};
+use crate::options::Labelled;
+use crate::procfs::ProcessTree;
+use crate::report::{Component, Transport};
+use crate::workload::{Http, Mode, name};
 
-pub async fn start(
-    options: &Options,
-    affinity: &Affinity,
-    catalogue: Option<Catalogue>,
-    relay: &DelayRelay,
-) -> Result<(Stack, Candidates)> {
-    let mut stack = Stack::prepare(options, affinity, catalogue)?;
-    stack.start_store(relay).await?;
-    let backend = stack.start_backend(Transport::Tls).await?;
-    let request_sets = request_sets(&stack, &backend).await?;
-    let mut builder = Builder {
-        stack,
-        relay,
-        backend,
-        request_sets,
-    };
+impl Stack {
+    pub(crate) async fn start_candidates(&mut self) -> Result<Candidates> {
+        self.start_store().await?;
+        let backend = self.start_backend(Transport::Tls).await?;
+        let request_sets = self.request_sets(backend).await?;
 
-    let mut candidates = Candidates::default();
-    let modes = options.stack.modes();
-    for &mode in &modes {
-        let deployment = builder.deployment(mode).await?;
-        let candidate = builder.candidate(name(&mode), &deployment).await?;
-        candidates.all.push(candidate);
-        builder.stack.deployments.push(deployment);
-    }
-    let index_of = |mode: Option<Mode>| modes.iter().position(|other| Some(*other) == mode);
-    let subject = index_of(Some(Mode::Reencrypt)).unwrap_or(modes.len() - 1);
-    let others = [Mode::Passthrough, Mode::Offload, Mode::Direct]
-        .into_iter()
-        .filter_map(|mode| index_of(Some(mode)));
-    candidates.pairs = others
-        .filter(|other| *other != subject)
-        .map(|other| (subject, other))
-        .collect();
-
-    let uses_http2 = options.workloads().iter().any(|w| w.http == Http::Two);
-    for peer in &options.stack.peer {
-        let candidate = builder.peer(peer).await?;
-        if uses_http2 && !candidate.http_versions.contains(&Http::Two) {
-            candidates.warnings.push(format!(
-                "{} does not carry HTTP/2, so it skipped those workloads.",
-                peer.label
-            ));
+        let options = self.options.clone();
+        let mut candidates = Candidates::default();
+        let modes = options.stack.modes();
+        for &mode in &modes {
+            let deployment = self.deploy(mode, backend).await?;
+            let candidate = self
+                .candidate(&name(&mode), &deployment, &request_sets)
+                .await?;
+            candidates.all.push(candidate);
+            self.deployments.push(deployment);
         }
-        let same_mode = index_of(candidate.mode).unwrap_or(subject);
-        candidates.pairs.push((same_mode, candidates.all.len()));
-        candidates.all.push(candidate);
-    }
-    if !candidates.pairs.is_empty() && !options.load.find_capacity {
-        let copy = builder.deployment(modes[subject]).await?;
-        let control = builder.candidate("the control".into(), &copy).await?;
-        candidates.add_control(control, subject);
-    }
-    Ok((builder.stack, candidates))
-}
-
-/// Sends each request to the backend once and verifies the answer. Under load, every answer
-/// through every candidate must then match it.
-async fn request_sets(
-    stack: &Stack,
-    backend: &Server,
-) -> Result<Vec<(Option<AnswerSize>, RequestSet)>> {
-    let workloads = stack.options.workloads();
-    let answers: BTreeSet<_> = workloads.iter().filter_map(|w| w.answer).collect();
-    let mut request_sets = Vec::new();
-    for answer in answers {
-        let sku_requests = stack.catalogue.sku_requests(answer)?;
-        for sku_request in &sku_requests {
-            fetch_verified(stack, backend, Http::One, sku_request)
-                .await
-                .map_err(|error| anyhow!("the backend {error:#}"))?;
+        let index_of = |mode: Mode| modes.iter().position(|other| *other == mode);
+        let subject = index_of(Mode::Reencrypt).unwrap_or(modes.len() - 1);
+        for mode in [Mode::Passthrough, Mode::Offload, Mode::Direct] {
+            if let Some(other) = index_of(mode).filter(|other| *other != subject) {
+                candidates.pairs.push((subject, other));
+            }
         }
-        let requests = sku_requests.into_iter().map(|verified| verified.request);
-        request_sets.push((Some(answer), requests.collect()));
+
+        let uses_http2 = options.workloads().iter().any(|w| w.http == Http::Two);
+        for peer in &options.stack.peer {
+            let candidate = self.peer(peer, backend, &request_sets).await?;
+            if uses_http2 && !candidate.http_versions.contains(&Http::Two) {
+                candidates.warnings.push(format!(
+                    "{} does not carry HTTP/2, so it skipped those workloads.",
+                    peer.label
+                ));
+            }
+            let same_mode = candidate.mode.and_then(index_of).unwrap_or(subject);
+            candidates.pairs.push((same_mode, candidates.all.len()));
+            candidates.all.push(candidate);
+        }
+        if !candidates.pairs.is_empty() && !options.load.find_capacity {
+            let copy = self.deploy(modes[subject], backend).await?;
+            let control = self.candidate("the control", &copy, &request_sets).await?;
+            candidates.add_control(control, subject);
+        }
+        Ok(candidates)
     }
-    Ok(request_sets)
-}
 
-/// Returns the certificate that the client was shown.
-async fn fetch_verified(
-    stack: &Stack,
-    server: &Server,
-    http: Http,
-    sku_request: &SkuRequest<'_>,
-) -> Result<Option<CertificateDer<'static>>> {
-    let response = stack
-        .fetch(server.address, http, &sku_request.request)
-        .await?;
-    sku_request.verify(&response.body)?;
-    Ok(response.session.and_then(|session| session.certificate))
-}
+    /// Sends each request to the backend once and verifies the answer. Under load, every answer
+    /// through every candidate must then match it.
+    async fn request_sets(&self, backend: Server) -> Result<RequestSets> {
+        let workloads = self.options.workloads();
+        let answers: BTreeSet<_> = workloads.iter().filter_map(|w| w.answer).collect();
+        let mut request_sets = RequestSets::new();
+        for answer in answers {
+            let sku_requests = self.catalogue.sku_requests(answer)?;
+            for sku_request in &sku_requests {
+                let verified = self
+                    .fetch_verified(backend.address, Http::One, sku_request)
+                    .await;
+                verified.map_err(|error| anyhow!("the backend {error:#}"))?;
+            }
+            let requests = sku_requests.into_iter().map(|verified| verified.request);
+            request_sets.insert(Some(answer), requests.collect());
+        }
+        Ok(request_sets)
+    }
 
-struct Builder<'a> {
-    stack: Stack,
-    relay: &'a DelayRelay,
-    /// With TLS. Every candidate but `offload` shares it.
-    backend: Server,
-    request_sets: Vec<(Option<AnswerSize>, RequestSet)>,
-}
-
-impl Builder<'_> {
-    async fn deployment(&mut self, mode: Mode) -> Result<Deployment> {
+    /// Every mode but `offload` uses `tls_backend`.
+    async fn deploy(&mut self, mode: Mode, tls_backend: Server) -> Result<Deployment> {
         let backend = match mode {
-            Mode::Offload => self.stack.start_backend(Transport::Plaintext).await?,
-            _ => self.backend.clone(),
+            Mode::Offload => self.start_backend(Transport::Plaintext).await?,
+            _ => tls_backend,
         };
         let proxy = match mode {
             Mode::Direct => None,
-            _ => Some(
-                self.stack
-                    .start_proxy(mode, self.delayed(2, backend.address)?)
-                    .await?,
-            ),
+            _ => Some(self.start_proxy(mode, backend).await?),
         };
         Ok(Deployment {
             mode,
@@ -138,15 +99,17 @@ impl Builder<'_> {
     }
 
     /// A peer that shows the client the backend's own certificate passes TLS through.
-    async fn peer(&mut self, peer: &Labelled) -> Result<Candidate> {
-        let target = self.delayed(2, self.backend.address)?;
-        let proxy = self.stack.start_peer(peer, target).await?;
-        let presented = self.smoke_test(&peer.label, &proxy, Http::One).await?;
-        let backend_cert = CertificateDer::from_pem_file(self.stack.certs.cert("backend"))?;
-        let carries_http2 = self
-            .smoke_test(&peer.label, &proxy, Http::Two)
-            .await
-            .is_ok();
+    async fn peer(
+        &mut self,
+        peer: &Labelled,
+        backend: Server,
+        request_sets: &RequestSets,
+    ) -> Result<Candidate> {
+        let label = &peer.label;
+        let proxy = self.start_peer(peer, backend).await?;
+        let presented = self.smoke_test(label, proxy.address, Http::One).await?;
+        let backend_cert = CertificateDer::from_pem_file(self.certs.cert("backend"))?;
+        let over_http2 = self.smoke_test(label, proxy.address, Http::Two).await;
 
         let mode = if presented == Some(backend_cert) {
             Mode::Passthrough
@@ -156,41 +119,41 @@ impl Builder<'_> {
         let deployment = Deployment {
             mode,
             proxy: Some(proxy),
-            backend: self.backend.clone(),
+            backend,
         };
-        let mut candidate = self.candidate(peer.label.clone(), &deployment).await?;
-        candidate
-            .http_versions
-            .retain(|http| *http == Http::One || carries_http2);
+        let mut candidate = self.candidate(label, &deployment, request_sets).await?;
+        if over_http2.is_err() {
+            candidate.http_versions = vec![Http::One];
+        }
         Ok(candidate)
     }
 
-    async fn candidate(&self, label: String, deployment: &Deployment) -> Result<Candidate> {
-        let Deployment {
-            mode,
-            proxy,
-            backend,
-        } = deployment;
-        self.smoke_test(&label, proxy.as_ref().unwrap_or(backend), Http::One)
-            .await?;
+    async fn candidate(
+        &self,
+        label: &str,
+        deployment: &Deployment,
+        request_sets: &RequestSets,
+    ) -> Result<Candidate> {
+        let address = deployment.address();
+        self.smoke_test(label, address, Http::One).await?;
         // A proxy that has answered has started its workers, so its process tree is complete now.
-        let mut components = BTreeMap::from([(Component::Backend, backend.tree.clone())]);
-        if let Some(proxy) = proxy {
-            components.insert(Component::Proxy, proxy.tree.rescan());
-        }
-        if let Some(redis) = &self.stack.redis {
-            components.insert(Component::Redis, redis.tree.clone());
-        }
-        let address = self.delayed(1, deployment.address())?;
+        let servers = [
+            (Component::Proxy, deployment.proxy),
+            (Component::Backend, Some(deployment.backend)),
+            (Component::Redis, self.redis),
+        ];
+        let components = servers
+            .into_iter()
+            .filter_map(|(component, server)| Some((component, ProcessTree::of(server?.pid))));
         let mut candidate = Candidate {
-            label,
-            mode: Some(*mode),
-            endpoint: self.stack.endpoint(address)?,
-            request_sets: self.request_sets.clone(),
+            label: label.to_owned(),
+            mode: Some(deployment.mode),
+            endpoint: self.endpoint(self.relay.link(1, address)?)?,
+            request_sets: request_sets.clone(),
             http_versions: vec![Http::One, Http::Two],
-            components,
+            components: components.collect(),
             memory_at_rest: BTreeMap::new(),
-            backend_admin: backend.admin,
+            backend_admin: deployment.backend.admin,
         };
         candidate.memory_at_rest = candidate.memory();
         Ok(candidate)
@@ -199,17 +162,23 @@ impl Builder<'_> {
     async fn smoke_test(
         &self,
         label: &str,
-        server: &Server,
+        address: SocketAddr,
         http: Http,
     ) -> Result<Option<CertificateDer<'static>>> {
-        let sku_request = SkuRequest::new(vec![&self.stack.catalogue.skus[0]])?;
-        fetch_verified(&self.stack, server, http, &sku_request)
-            .await
-            .map_err(|error| anyhow!("{label} {error:#}"))
+        let sku_request = SkuRequest::new(vec![&self.catalogue.skus[0]])?;
+        let verified = self.fetch_verified(address, http, &sku_request).await;
+        verified.map_err(|error| anyhow!("{label} {error:#}"))
     }
 
-    fn delayed(&self, hop: usize, server: SocketAddr) -> Result<SocketAddr> {
-        let round_trip = self.stack.options.load.round_trips().hop(hop);
-        Ok(self.relay.link(server, round_trip)?)
+    /// Returns the certificate that the client was shown.
+    async fn fetch_verified(
+        &self,
+        address: SocketAddr,
+        http: Http,
+        sku_request: &SkuRequest<'_>,
+    ) -> Result<Option<CertificateDer<'static>>> {
+        let response = self.fetch(address, http, &sku_request.request).await?;
+        sku_request.verify(&response.body)?;
+        Ok(response.session.and_then(|session| session.certificate))
     }
 }

@@ -1,6 +1,6 @@
 //! The whole stack as child processes on loopback: certificates, a store, backends and proxies.
 
-pub(crate) mod candidates;
+mod candidates;
 mod catalogue;
 mod peer;
 mod process;
@@ -8,19 +8,17 @@ pub(crate) mod reaper;
 mod servers;
 
 use std::net::SocketAddr;
-use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use certs::authority::{self, Folder, Init};
-use certs::{Files, Identity, Purpose, Trust, Verifier};
 use rustls::pki_types::ServerName;
 
 pub use catalogue::{Catalogue, path};
 
 use crate::affinity::Affinity;
+use crate::delay::DelayRelay;
 use crate::load::{Endpoint, Request, Response};
 use crate::options::Options;
-use crate::procfs::ProcessTree;
 use crate::workload::{Http, Mode};
 use catalogue::{SERVER_NAME, uri};
 use process::Process;
@@ -32,34 +30,27 @@ pub struct Stack {
     processes: Vec<Process>,
     reaper: Reaper,
     options: Options,
+    relay: DelayRelay,
     pub(crate) affinity: Affinity,
     pub certs: Folder,
     pub catalogue: Catalogue,
     /// Which store was chosen, in words.
     pub store: String,
-    /// None with the embedded store.
-    pub redis: Option<Redis>,
+    /// As backends dial it, through any delay. None with the embedded store.
+    pub redis: Option<Server>,
     /// One for each mode that was asked for.
     pub deployments: Vec<Deployment>,
 }
 
-#[derive(Clone)]
-pub struct Redis {
-    /// As backends dial it, through any delay.
-    pub address: SocketAddr,
-    tree: ProcessTree,
-}
-
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct Server {
     pub address: SocketAddr,
-    /// None for another project's proxy.
+    /// None for Redis, and for another project's proxy.
     pub admin: Option<SocketAddr>,
-    tree: ProcessTree,
+    pid: u32,
 }
 
 /// The servers that a request crosses in one mode.
-#[derive(Clone)]
 pub struct Deployment {
     pub mode: Mode,
     pub proxy: Option<Server>,
@@ -74,9 +65,9 @@ impl Deployment {
 
 impl Stack {
     /// Makes the certificates. Without a `catalogue`, one is generated.
-    fn prepare(
+    pub(crate) fn prepare(
         options: &Options,
-        affinity: &Affinity,
+        relay: &DelayRelay,
         catalogue: Option<Catalogue>,
     ) -> Result<Self> {
         let reaper = Reaper::spawn()?;
@@ -90,17 +81,14 @@ impl Stack {
             certs,
             catalogue: catalogue.map_or_else(|| Catalogue::generate(&reaper.folder), Ok)?,
             options: options.clone(),
-            affinity: affinity.clone(),
+            relay: relay.clone(),
+            affinity: options.affinity()?,
             processes: Vec::new(),
             store: String::new(),
             redis: None,
             deployments: Vec::new(),
             reaper,
         })
-    }
-
-    pub fn folder(&self) -> &Path {
-        &self.reaper.folder
     }
 
     /// Fails, with the end of its log, if a process has ended.
@@ -131,19 +119,10 @@ impl Stack {
     }
 
     fn endpoint(&self, address: SocketAddr) -> Result<Endpoint> {
-        let files = &mut Files::default();
-        let trust = Trust::load(&[self.certs.ca()], &[])?;
-        let identity = Identity::load(
-            files,
-            &self.certs.cert("client"),
-            &self.certs.key("client"),
-            Purpose::Client,
-        )?;
-        let config = self
-            .options
-            .load
-            .policy()
-            .client(Verifier::new(&trust), Some(&identity))?;
+        let cert = self.certs.cert("client");
+        let key = self.certs.key("client");
+        let load = &self.options.load;
+        let config = load.tls_client(&[self.certs.ca()], Some((&cert, &key)))?;
         Ok(Endpoint {
             address,
             tls: Some((config, ServerName::try_from(SERVER_NAME)?)),

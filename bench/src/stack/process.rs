@@ -1,6 +1,5 @@
 //! A child process of the stack, and its log.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::process::CommandExt;
@@ -33,8 +32,7 @@ pub struct Listening {
 impl Process {
     pub fn start(
         name: &str,
-        program: impl AsRef<OsStr>,
-        arguments: &[impl AsRef<OsStr>],
+        mut command: Command,
         cpus: &[usize],
         reaper: &Reaper,
     ) -> Result<Self> {
@@ -42,7 +40,6 @@ impl Process {
             .suffix(".log")
             .tempfile_in(&reaper.folder)?
             .keep()?;
-        let mut command = Command::new(&program);
         // The servers would read these as settings, which the report would then misstate.
         for (variable, _) in std::env::vars_os()
             .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"EVERYHOP_"))
@@ -50,13 +47,12 @@ impl Process {
             command.env_remove(variable);
         }
         command
-            .args(arguments)
             .process_group(reaper.process_group())
             .stdin(Stdio::null())
             .stdout(file.try_clone()?)
             .stderr(file);
         let child = affinity::with_cpus(cpus, || command.spawn())
-            .with_context(|| format!("cannot run {:?} for {name}", program.as_ref()))?;
+            .with_context(|| format!("cannot run {:?} for {name}", command.get_program()))?;
         Ok(Self {
             name: name.into(),
             child,

@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
 use url::{Position, Url};
 
 use crate::candidate::{Candidate, Candidates};
 use crate::delay::DelayRelay;
-use crate::load::{Body, Endpoint, Failure, Request};
+use crate::load::{Body, Endpoint, Failure, Request, TlsClient};
 use crate::options::{Labelled, Options};
 use crate::workload::Http;
 
@@ -67,7 +65,7 @@ pub async fn candidates(options: &Options, relay: &DelayRelay) -> Result<Candida
 struct Target {
     url: Url,
     uri: http::Uri,
-    tls: Option<(ClientConfig, ServerName<'static>)>,
+    tls: Option<TlsClient>,
 }
 
 impl Target {
@@ -93,8 +91,7 @@ impl Target {
                     .trim_matches(['[', ']']);
                 let urls = &options.urls;
                 let identity = urls.cert.as_deref().zip(urls.key.as_deref());
-                let config = options.load.tls_client(&urls.ca, identity)?;
-                Some((config, ServerName::try_from(host.to_owned())?))
+                Some(options.load.tls_client(host, &urls.ca, identity)?)
             }
             "http" if options.urls.allow_plaintext => None,
             "http" => bail!("http:// is not encrypted; use https://, or pass --allow-plaintext"),

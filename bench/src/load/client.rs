@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use certs::Negotiated;
+use certs::{Negotiated, Verifier};
 use rustls::ClientConfig;
 use rustls::client::Resumption;
 use rustls::pki_types::{CertificateDer, ServerName};
@@ -24,7 +24,15 @@ const READ_AHEAD: usize = 64 << 10;
 pub struct Endpoint {
     pub address: SocketAddr,
     /// None for plain HTTP.
-    pub tls: Option<(ClientConfig, ServerName<'static>)>,
+    pub tls: Option<TlsClient>,
+}
+
+#[derive(Clone)]
+pub struct TlsClient {
+    pub config: Arc<ClientConfig>,
+    pub name: ServerName<'static>,
+    /// The one in `config`, which knows why it rejected a certificate.
+    pub verifier: Arc<Verifier>,
 }
 
 /// One answer, whatever its status.
@@ -65,42 +73,38 @@ impl Endpoint {
     /// Each dialer has its own tickets, so that none finds its last ticket taken by another.
     /// Only `Handshake::Resumed` has any, so a "new" connection is never resumed by accident.
     pub(super) fn dialer(&self, http: Http, handshake: Handshake) -> Dialer {
-        let tls = self.tls.clone().map(|(mut config, name)| {
+        let mut endpoint = self.clone();
+        if let Some(tls) = &mut endpoint.tls {
+            let config = Arc::make_mut(&mut tls.config);
             config.alpn_protocols = vec![http.alpn().to_vec()];
             config.resumption = match handshake {
                 Handshake::Resumed => Resumption::in_memory_sessions(32),
                 Handshake::KeepAlive | Handshake::Full => Resumption::disabled(),
             };
-            (TlsConnector::from(Arc::new(config)), name)
-        });
-        Dialer {
-            address: self.address,
-            tls,
-            http,
         }
+        Dialer { endpoint, http }
     }
 }
 
 pub(super) struct Dialer {
-    address: SocketAddr,
-    tls: Option<(TlsConnector, ServerName<'static>)>,
+    endpoint: Endpoint,
     http: Http,
 }
 
 impl Dialer {
     pub async fn dial(&self) -> Result<(Connection, Option<Session>), Failure> {
-        let socket = TcpStream::connect(self.address)
+        let socket = TcpStream::connect(self.endpoint.address)
             .await
             .map_err(Failure::Connect)?;
         socket.set_nodelay(true)?;
         let socket = BufReader::with_capacity(READ_AHEAD, socket);
-        let Some((connector, name)) = &self.tls else {
+        let Some(client) = &self.endpoint.tls else {
             return Ok((self.start_http(Box::new(socket)).await?, None));
         };
-        let stream = connector
-            .connect(name.clone(), socket)
+        let stream = TlsConnector::from(client.config.clone())
+            .connect(client.name.clone(), socket)
             .await
-            .map_err(|error| Failure::tls(&error))?;
+            .map_err(|error| Failure::tls(&client.verifier.add_evidence(error)))?;
         let (_, tls) = stream.get_ref();
         if self.http == Http::Two && tls.alpn_protocol() != Some(self.http.alpn()) {
             return Err(Failure::NoHttp2);

@@ -16,7 +16,7 @@ use std::time::Instant;
 use anyhow::Result;
 use futures_util::future::try_join_all;
 
-pub use client::{Endpoint, Response};
+pub use client::{Endpoint, Response, TlsClient};
 pub use config::LoadConfig;
 pub use failure::Failure;
 pub use request::{Body, Request, RequestSet};

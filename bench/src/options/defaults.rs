@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use certs::{Files, Identity, Policy, Purpose, Trust, Verifier};
-use rustls::ClientConfig;
 
 use super::values::Labelled;
 use super::{LoadOptions, MAX_CONCURRENCY, Options, StackOptions};
 use crate::affinity::{self, Affinity};
 use crate::delay::RoundTrips;
-use crate::load::LoadConfig;
+use crate::load::{LoadConfig, TlsClient};
 use crate::procfs;
 use crate::workload::{AnswerSize, Handshake, Http, Mode, Workload, name};
 
@@ -149,19 +148,22 @@ impl LoadOptions {
     /// `identity` is a certificate and its key. No `cas` means the system's.
     pub(crate) fn tls_client(
         &self,
+        host: &str,
         cas: &[PathBuf],
         identity: Option<(&Path, &Path)>,
-    ) -> Result<ClientConfig> {
-        let trust = Trust::load(cas, &[])?;
+    ) -> Result<TlsClient> {
+        let verifier = Verifier::new(&Trust::load(cas, &[])?);
         let load = |(cert, key)| Identity::load(&mut Files::default(), cert, key, Purpose::Client);
+        let identity = identity.map(load).transpose()?;
         let policy = Policy {
             key_exchange: self.key_exchange.into_iter().collect(),
             ..Policy::default()
         };
-        policy.client(
-            Verifier::new(&trust),
-            identity.map(load).transpose()?.as_ref(),
-        )
+        Ok(TlsClient {
+            config: policy.client(verifier.clone(), identity.as_ref())?.into(),
+            name: host.to_owned().try_into()?,
+            verifier,
+        })
     }
 
     pub fn round_trips(&self) -> RoundTrips {

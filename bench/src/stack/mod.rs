@@ -11,7 +11,6 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, anyhow, ensure};
 use certs::authority::{self, Folder, Init};
-use rustls::pki_types::ServerName;
 
 pub use catalogue::{Catalogue, path};
 
@@ -122,10 +121,10 @@ impl Stack {
         let cert = self.certs.cert("client");
         let key = self.certs.key("client");
         let load = &self.options.load;
-        let config = load.tls_client(&[self.certs.ca()], Some((&cert, &key)))?;
+        let tls = load.tls_client(SERVER_NAME, &[self.certs.ca()], Some((&cert, &key)))?;
         Ok(Endpoint {
             address,
-            tls: Some((config, ServerName::try_from(SERVER_NAME)?)),
+            tls: Some(tls),
         })
     }
 }

@@ -44,7 +44,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub(crate) state: Option<PathBuf>,
 
-    /// How many copies run now; read only while there is no state file yet
+    /// How many copies run now; read only while there is no state file yet [default: wait for
+    /// --down-after before setting any count]
     #[arg(long, value_name = "N")]
     pub(crate) running: Option<u32>,
 

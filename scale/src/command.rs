@@ -5,6 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process_group};
 
 const PLACEHOLDER: &str = "{n}";
 
@@ -51,10 +52,16 @@ impl Command {
             .args(arguments.map(|word| word.replace(PLACEHOLDER, &copies)))
             .stdin(Stdio::null())
             .stderr(io::stdout())
+            .process_group(0)
             .spawn()
             .with_context(|| format!("cannot start {program}"))?;
         let Ok(status) = tokio::time::timeout(*timeout, child.wait()).await else {
-            child.kill().await?;
+            // A child of the command could otherwise undo a later count.
+            if let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+                kill_process_group(group, Signal::KILL)
+                    .with_context(|| format!("{program} timed out, and cannot be killed"))?;
+            }
+            child.wait().await?;
             bail!(
                 "{program} was killed after {timeout:?}; raise --command-timeout if it needs more"
             );

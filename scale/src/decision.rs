@@ -21,6 +21,15 @@ pub fn copies_for(load: f64, setpoint: f64, min: u32, max: u32) -> u32 {
     (copies as u32).max(min).min(max)
 }
 
+/// What one round learned of the load.
+#[derive(Clone, Copy, Debug)]
+pub enum Load {
+    Exactly(f64),
+    /// From an answer that may be partial.
+    AtLeast(f64),
+    Unknown,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Up,
@@ -51,7 +60,7 @@ impl Action {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Decision {
     pub action: Action,
-    /// What this round's load asks for, when there is a reading.
+    /// What this round's load asks for, when it is known exactly.
     pub wanted: Option<u32>,
     /// The count to run from now on.
     pub copies: u32,
@@ -92,15 +101,20 @@ impl Scaler {
     }
 
     /// One round. `scheduled` is the minimum that the schedule sets at this moment.
-    pub fn decide(&mut self, load: Option<f64>, scheduled: Option<u32>, now: Instant) -> Decision {
+    pub fn decide(&mut self, load: Load, scheduled: Option<u32>, now: Instant) -> Decision {
         let min = self.rules.min.max(scheduled.unwrap_or(0));
-        let wanted = load.map(|load| copies_for(load, self.rules.setpoint, min, self.rules.max));
+        let copies_for = |load| copies_for(load, self.rules.setpoint, min, self.rules.max);
+        let (wanted, lower_bound) = match load {
+            Load::Exactly(load) => (Some(copies_for(load)), None),
+            Load::AtLeast(load) => (None, Some(copies_for(load))),
+            // The schedule applies even without a reading.
+            Load::Unknown => (None, scheduled.map(|_| min)),
+        };
         let window_max = self.observe(wanted, now);
 
-        let (action, copies) = match (wanted, scheduled) {
+        let (action, copies) = match (wanted, lower_bound) {
             (Some(wanted), _) => self.choose(wanted, window_max),
-            // The schedule applies even without a reading.
-            (None, Some(_)) if min >= self.copies => self.choose(min, None),
+            (None, Some(bound)) if bound >= self.copies => self.choose(bound, None),
             (None, _) => (Action::Hold, self.copies),
         };
         self.copies = copies;
@@ -114,17 +128,25 @@ impl Scaler {
         }
     }
 
+    pub fn knows_count(&self) -> bool {
+        self.status != Status::Unknown
+    }
+
     /// The command succeeded with the last decision's count.
     pub fn applied(&mut self) {
         self.status = Status::Applied;
     }
 
     fn choose(&self, wanted: u32, window_max: Option<u32>) -> (Action, u32) {
-        if wanted > self.copies {
+        // While the count is unknown, anything below the maximum may be fewer than are running.
+        if wanted > self.copies && (self.knows_count() || wanted == self.rules.max) {
             return (Action::Up, wanted);
         }
         let is_steady = wanted == self.copies;
         match (self.status, window_max) {
+            (Status::Unknown, Some(window_max)) if window_max > self.copies => {
+                (Action::Up, window_max)
+            }
             (Status::Unknown, Some(window_max)) => (Action::Down, window_max),
             (Status::Unknown, None) => (Action::Wait, self.copies),
             (_, Some(window_max)) if window_max < self.copies => (Action::Down, window_max),
@@ -147,6 +169,8 @@ impl Scaler {
         let since = since.map_or(now, |(_, since)| *since);
         self.at_most_since = self.at_most_since.split_off(&wanted);
         self.at_most_since.insert(wanted, since);
+        // One reading is never enough, however short `down_after` is.
+        previous?;
         self.at_most_since
             .iter()
             .find(|(_, since)| now - **since >= self.rules.down_after)
@@ -188,7 +212,8 @@ mod tests {
 
         fn round(&mut self, load: impl Into<Option<f64>>) -> (Action, u32) {
             self.now += Duration::from_secs(10);
-            let decision = self.scaler.decide(load.into(), self.scheduled, self.now);
+            let load = load.into().map_or(Load::Unknown, Load::Exactly);
+            let decision = self.scaler.decide(load, self.scheduled, self.now);
             if decision.action.runs_command() && self.command_works {
                 self.scaler.applied();
             }
@@ -217,7 +242,7 @@ mod tests {
 
     #[test]
     fn up_is_at_once_and_down_waits() {
-        let mut run = Simulation::new(None);
+        let mut run = Simulation::new(Some(2));
         assert_eq!(run.round(350.0), (Up, 4));
         assert_eq!(run.round(550.0), (Up, 6));
         assert_eq!(run.round(560.0), (Hold, 6));
@@ -244,6 +269,16 @@ mod tests {
     }
 
     #[test]
+    fn an_unknown_count_is_set_at_once_only_to_the_maximum() {
+        let mut run = Simulation::new(None);
+        for load in [350.0, 550.0, 350.0] {
+            assert_eq!(run.round(load), (Wait, 2));
+        }
+        assert_eq!(run.round(350.0), (Up, 6));
+        assert_eq!(Simulation::new(None).round(900.0), (Up, 8));
+    }
+
+    #[test]
     fn a_restored_count_is_confirmed_once() {
         let mut run = Simulation::new(Some(4));
         assert_eq!(run.round(350.0), (Retry, 4));
@@ -264,7 +299,7 @@ mod tests {
 
     #[test]
     fn a_failed_command_is_retried_until_it_works() {
-        let mut run = Simulation::new(None);
+        let mut run = Simulation::new(Some(2));
         run.command_works = false;
         assert_eq!(run.round(550.0), (Up, 6));
         assert_eq!(run.round(None), (Hold, 6));
@@ -276,7 +311,7 @@ mod tests {
 
     #[test]
     fn a_schedule_raises_the_minimum_even_without_a_reading() {
-        let mut run = Simulation::new(None);
+        let mut run = Simulation::new(Some(2));
         run.scheduled = Some(5);
         assert_eq!(run.round(None), (Up, 5));
         for _ in 0..10 {

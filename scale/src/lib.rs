@@ -16,10 +16,12 @@ use tracing::{error, info, warn};
 
 pub use args::Args;
 use command::Command;
-use decision::{Decision, Scaler};
-use prometheus::{NoReading, Prometheus};
+use decision::{Decision, Load, Scaler};
+use prometheus::{NoReading, Prometheus, Reading};
 use schedule::Window;
 use state::StateFile;
+
+const UNKNOWN_COUNT: &str = "any number of copies may be running; set --running to say how many";
 
 pub struct Autoscaler {
     prometheus: Prometheus,
@@ -80,12 +82,20 @@ impl Autoscaler {
         };
         self.has_read |= reading.is_ok();
 
-        let load = reading.as_ref().ok().copied();
+        let load = match &reading {
+            Ok(Reading { load, doubt: None }) => Load::Exactly(*load),
+            Ok(Reading { load, .. }) => Load::AtLeast(*load),
+            Err(_) => Load::Unknown,
+        };
         let scheduled = schedule::minimum(&self.schedule, OffsetDateTime::now_utc());
         let decision = self.scaler.decide(load, scheduled, Instant::now());
         let outcome = self.apply(decision).await;
 
-        let no_reading = reading.err().map(|reason| reason.to_string());
+        let no_reading = reading.as_ref().err().map(ToString::to_string);
+        let reading = reading.ok();
+        let load = reading.as_ref().map(|reading| reading.load);
+        let unknown_count = (!self.scaler.knows_count()).then(|| UNKNOWN_COUNT.to_owned());
+        let doubt = reading.and_then(|reading| reading.doubt).or(unknown_count);
         let failure = outcome.err().map(|error| format!("{error:#}"));
         macro_rules! log_round {
             ($level:ident) => {
@@ -97,15 +107,16 @@ impl Autoscaler {
                     scheduled,
                     dry_run = self.dry_run.then_some(true),
                     no_reading,
+                    doubt,
                     error = failure,
                     "round"
                 )
             };
         }
-        match (&failure, load) {
+        match (&failure, no_reading.as_ref().or(doubt.as_ref())) {
             (Some(_), _) => log_round!(error),
-            (None, None) => log_round!(warn),
-            (None, Some(_)) => log_round!(info),
+            (None, Some(_)) => log_round!(warn),
+            (None, None) => log_round!(info),
         }
         Ok(())
     }

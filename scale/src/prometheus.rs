@@ -42,6 +42,12 @@ pub struct PrometheusArgs {
     allow_plaintext_telemetry: bool,
 }
 
+pub struct Reading {
+    pub load: f64,
+    /// Why the real load may be higher.
+    pub doubt: Option<String>,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum NoReading {
     /// Retrying will not help.
@@ -87,12 +93,12 @@ impl Prometheus {
         Ok(prometheus)
     }
 
-    pub async fn read(&self) -> Result<f64, NoReading> {
+    pub async fn read(&self) -> Result<Reading, NoReading> {
         let tls = self.tls().map_err(NoReading::Missing)?;
         let response = service::fetch::get(&self.url, tls.as_ref(), QUERY_TIMEOUT).await;
         let response = response.map_err(NoReading::Missing)?;
         match serde_json::from_slice(response.body()) {
-            Ok(answer) => parse_load(answer),
+            Ok(answer) => parse_reading(answer),
             Err(_) => Err(NoReading::Missing(anyhow!(
                 "the answer ({}) is not a Prometheus query result",
                 response.status()
@@ -121,6 +127,11 @@ impl Prometheus {
 enum Response {
     Success {
         data: Data,
+        #[serde(default)]
+        warnings: Option<Vec<String>>,
+        /// VictoriaMetrics sets it when a storage node did not answer.
+        #[serde(default, rename = "isPartial")]
+        is_partial: bool,
     },
     Error {
         #[serde(rename = "errorType")]
@@ -148,10 +159,20 @@ struct Series {
 /// A time and a value.
 type Sample = (IgnoredAny, String);
 
-fn parse_load(answer: Response) -> Result<f64, NoReading> {
+fn parse_reading(answer: Response) -> Result<Reading, NoReading> {
     use NoReading::{BadQuery, Missing};
-    let data = match answer {
-        Response::Success { data } => data,
+    let (data, mut doubts) = match answer {
+        Response::Success {
+            data,
+            warnings,
+            is_partial,
+        } => {
+            let mut doubts = warnings.unwrap_or_default();
+            // Some releases of Prometheus put their advice on style among the warnings.
+            doubts.retain(|warning| !warning.starts_with("PromQL info"));
+            doubts.extend(is_partial.then(|| "the answer is partial".into()));
+            (data, doubts)
+        }
         Response::Error { kind, error } if kind == "bad_data" => {
             return Err(BadQuery(anyhow!("Prometheus refused --query: {error}")));
         }
@@ -182,5 +203,8 @@ fn parse_load(answer: Response) -> Result<f64, NoReading> {
         }
     };
     let load = value.parse().ok().filter(|load: &f64| load.is_finite());
-    load.ok_or_else(|| Missing(anyhow!("the query's value is {value}")))
+    let load = load.ok_or_else(|| Missing(anyhow!("the query's value is {value}")))?;
+    doubts.extend((load < 0.0).then(|| "the load is negative".into()));
+    let doubt = (!doubts.is_empty()).then(|| doubts.join("; "));
+    Ok(Reading { load, doubt })
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use harness::{Folder, Pki, Signal};
+use harness::{Folder, Pki, Signal, wait_until};
 
 use crate::scaler::{QueryApi, Scaler};
 
@@ -57,9 +57,12 @@ fn a_restart_goes_up_at_once_but_not_down() {
 
 #[test]
 fn a_first_start_leaves_running_copies_alone() {
-    for (load, flags) in [("10", ""), ("520", "--running 6")] {
+    for (load, flags) in [("10", ""), ("520", ""), ("520", "--running 6")] {
         let (api, home) = setup(load);
-        let line = format!("{} {flags} --down-after 1h -- echo {{n}}", api.flags());
+        let line = format!(
+            "{} {flags} --down-after 1h -- echo {{n}}",
+            api.flags_without_count()
+        );
         let mut scaler = Scaler::start(&home, &line);
         scaler.wait_for_run(3, |round| round["action"] == "wait");
         assert_eq!(scaler.0.terminate().success(), "");
@@ -98,6 +101,54 @@ fn an_unusable_reading_changes_nothing() {
 }
 
 #[test]
+fn an_answer_that_may_be_partial_adds_copies_and_removes_none() {
+    let (api, home) = setup("10");
+    let line = format!("{} --down-after 0s -- echo {{n}}", api.flags());
+    let answer = |member: &str, load: i32| {
+        let data = format!(r#""data":{{"resultType":"scalar","result":[1,"{load}"]}}"#);
+        api.answer(200, &format!(r#"{{"status":"success",{member},{data}}}"#));
+    };
+    let warning = r#""warnings":["store-b is down"]"#;
+    answer(warning, 900);
+    let mut scaler = Scaler::start(&home, &line);
+    scaler.wait_for("up", 6);
+    for (member, load, doubt) in [
+        (warning, 10, "store-b is down"),
+        (r#""isPartial":true"#, 10, "the answer is partial"),
+        (r#""warnings":[]"#, -1, "the load is negative"),
+    ] {
+        answer(member, load);
+        let rounds = scaler.wait_for_run(3, |round| {
+            round["doubt"] == doubt && round["load"] == f64::from(load)
+        });
+        assert_eq!(rounds[2]["action"], "hold");
+        assert_eq!(rounds[2]["level"], "WARN");
+    }
+    answer(
+        r#""warnings":["PromQL info: metric might not be a counter"]"#,
+        10,
+    );
+    scaler.wait_for("down", 2);
+    assert_eq!(scaler.0.terminate().success(), "6\n2\n");
+}
+
+#[test]
+fn a_command_that_times_out_takes_its_children_with_it() {
+    let (api, home) = setup("520");
+    let command = "sh -c 'sleep {n}m & echo child $!; wait'";
+    let line = format!("{} --command-timeout 1s -- {command}", api.flags());
+    let mut scaler = Scaler::start(&home, &line);
+    let line = scaler.0.wait_for_line("child ");
+    let stat = format!("/proc/{}/stat", line.trim_start_matches("child ").trim());
+    wait_until("the child to end", || {
+        fs::read_to_string(&stat)
+            .ok()
+            .is_none_or(|stat| stat.contains(") Z "))
+    });
+    scaler.0.terminate().success();
+}
+
+#[test]
 fn a_failed_command_is_retried_until_it_works() {
     let (api, home) = setup("520");
     let script = format!("cat {}", home.path("{n}"));
@@ -115,7 +166,9 @@ fn a_failed_command_is_retried_until_it_works() {
 fn a_command_that_hangs_is_killed_and_retried() {
     let (api, home) = setup("520");
     let line = format!("{} --command-timeout 50ms -- sleep {{n}}h", api.flags());
-    let round = Scaler::start(&home, &line).wait_for("retry", 4);
+    let mut scaler = Scaler::start(&home, &line);
+    let round = scaler.wait_for("retry", 4);
+    scaler.0.terminate().success();
     assert!(round["error"].to_string().contains("killed after 50ms"));
 }
 
@@ -158,7 +211,7 @@ fn the_query_is_encoded_and_the_path_prefix_kept() {
     let (api, home) = setup("520");
     let query = r#"'sum(load{job=~"a+&b"})'"#;
     let url = &api.url;
-    let line = format!("--prometheus {url}/prom/ --query {query} --setpoint 150 --max 8");
+    let line = format!("--prometheus {url}/prom/ --query {query} --setpoint 150 --max 4");
     Scaler::start(&home, &format!("{line} -- echo {{n}}")).wait_for("up", 4);
     let expected = "GET /prom/api/v1/query?query=sum%28load%7Bjob%3D%7E%22a%2B%26b%22%7D%29 ";
     let request = api.last_request();

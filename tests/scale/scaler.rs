@@ -81,6 +81,10 @@ impl QueryApi {
 
     /// The flags that every test shares.
     pub fn flags(&self) -> String {
+        self.flags_without_count() + " --running 2"
+    }
+
+    pub fn flags_without_count(&self) -> String {
         let url = &self.url;
         format!("--prometheus {url} --query load --setpoint 150 --max 8 --interval 20ms")
     }

@@ -24,7 +24,7 @@ fn copies_follow_the_load_and_hold_while_prometheus_is_down() {
         &fleet.folder,
         &format!(
             "--prometheus {} --query sum(rate(everyhop_backend_requests_total[4s])) \
-             --setpoint 40 --max 6 --interval 250ms --down-after 4s -- sh {} {{n}}",
+             --setpoint 40 --max 6 --running 2 --interval 250ms --down-after 4s -- sh {} {{n}}",
             prometheus.url(),
             fleet.script
         ),

@@ -8,6 +8,7 @@ mod metrics;
 mod query;
 mod request_id;
 mod server;
+mod source;
 mod span;
 mod store;
 

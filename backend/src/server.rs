@@ -1,27 +1,24 @@
 //! `everyhop backend` as a server: its flags, its configuration, and each worker's part.
 
 use std::cell::{Cell, RefCell};
-use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
-use arc_swap::ArcSwap;
-use certs::Stamp;
-use everyhop_redis::{Dialer, RedisArgs};
-use inventory::{Catalogue, FileArgs, Inventory};
+use anyhow::Result;
+use arc_swap::{ArcSwap, ArcSwapOption};
+use inventory::FileArgs;
 use service::hops::{Direction, HandshakeCounter, Hop};
 use service::{
-    Acceptor, Client, ListenArgs, ListenerId, Loader, ProcessArgs, Refusal, Server, change, units,
+    Acceptor, Client, ListenArgs, ListenerId, Loader, ProcessArgs, Refusal, Server, change,
 };
 use tokio::sync::SetOnce;
 
 use crate::budget;
 use crate::http::{self, Api, Limits};
 use crate::metrics::METRICS;
+use crate::source::{Deferred, Source, SourceArgs};
 use crate::store::Store;
-use crate::store::redis::{Deployment, ReadFrom, Router};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
@@ -29,28 +26,7 @@ pub struct Args {
     listener: ListenArgs,
 
     #[command(flatten)]
-    redis: RedisArgs,
-
-    /// How long a request waits for Redis before it gets a 504
-    #[arg(long, value_name = "D", default_value = "500ms", value_parser = units::positive_duration, help_heading = "Redis")]
-    redis_timeout: Duration,
-
-    /// Which nodes to read
-    #[arg(
-        long,
-        value_name = "NODE",
-        default_value = "primary",
-        help_heading = "Redis"
-    )]
-    read_from: ReadFrom,
-
-    /// Memory for hot SKUs, which are as fresh as a direct read; 0 turns the cache off
-    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = units::size, help_heading = "Redis")]
-    cache_size: usize,
-
-    /// Serve this file from memory, with no Redis; it is read again when it changes
-    #[arg(long, value_name = "FILE", help_heading = "Embedded store")]
-    inventory: Option<PathBuf>,
+    source: SourceArgs,
 
     #[command(flatten)]
     limits: Limits,
@@ -67,18 +43,7 @@ pub struct Config {
     drain_timeout: Duration,
     limits: Limits,
     source: Source,
-}
-
-enum Source {
-    Embedded(Arc<EmbeddedFile>),
-    Redis(Arc<Deployment>),
-}
-
-/// The `--inventory` file, and what it was read with.
-struct EmbeddedFile {
-    catalogue: Arc<Catalogue>,
-    stamp: Stamp,
-    columns: FileArgs,
+    deferred: ArcSwapOption<Deferred>,
 }
 
 pub struct Backend {
@@ -100,11 +65,18 @@ impl Server for Backend {
 
     fn load(args: Args, loader: &mut Loader, running: Option<&Self>) -> Result<Config> {
         let acceptor = Acceptor::load(&args.listener, "default", loader)?;
+        let running = running.map(|backend| backend.config.load().source.clone());
+        let certs = &mut *loader.certs;
+        let allow_plaintext = args.listener.allow_plaintext;
+        let (source, deferred) =
+            args.source
+                .load(&args.columns, allow_plaintext, certs, running)?;
         Ok(Config {
             acceptor: acceptor.into(),
             drain_timeout: args.process.drain_timeout,
             limits: args.limits,
-            source: Source::load(&args, loader, running)?,
+            source,
+            deferred: ArcSwapOption::from_pointee(deferred),
         })
     }
 
@@ -114,17 +86,30 @@ impl Server for Backend {
 
     async fn start(config: Config) -> Self {
         LazyLock::force(&METRICS);
-        config.begin(None);
+        budget::set_limit(config.limits.buffer_size);
+        config.source.start();
         Self {
             config: ArcSwap::from_pointee(config),
             handshakes: HandshakeCounter::new(Direction::Inbound),
         }
     }
 
-    /// Every reload dials Redis afresh, so no connection outlives the trust or password it had.
     async fn reload(&self, config: Config) {
-        config.begin(Some(&self.config.load()));
+        budget::set_limit(config.limits.buffer_size);
+        if !config.source.is_same(&self.config.load().source) {
+            config.source.start();
+        }
         self.config.store(Arc::new(config));
+    }
+
+    async fn reload_due(&self) {
+        let config = self.config.load_full();
+        match config.deferred.load_full() {
+            Some(deferred) => deferred.wait_until_usable().await,
+            None => std::future::pending().await,
+        }
+        // A reload that fails for another reason is not repeated.
+        config.deferred.store(None);
     }
 
     fn worker(self: Arc<Self>) -> Worker {
@@ -161,10 +146,7 @@ impl Server for Backend {
     }
 
     fn is_ready(&self) -> bool {
-        match &self.config.load().source {
-            Source::Embedded(..) => true,
-            Source::Redis(deployment) => deployment.has_answered(),
-        }
+        self.config.load().source.has_answered()
     }
 
     fn hops(&self) -> Vec<Hop> {
@@ -180,94 +162,21 @@ impl Server for Backend {
 impl Backend {
     async fn follow_reloads(self: Arc<Self>, mut known: Arc<Config>, api: Rc<Api>) {
         loop {
-            known = change::until(|| {
+            let config = change::until(|| {
                 Some(self.config.load_full()).filter(|config| !Arc::ptr_eq(config, &known))
             })
             .await;
-            api.store.replace(known.source.open());
-            api.limits.set(known.limits);
-        }
-    }
-}
-
-impl Config {
-    fn begin(&self, previous: Option<&Self>) {
-        budget::set_limit(self.limits.buffer_size);
-        match (&self.source, previous.map(|previous| &previous.source)) {
-            (Source::Redis(deployment), Some(Source::Redis(previous))) => {
-                deployment.start(Some(previous))
-            }
-            (Source::Redis(deployment), _) => deployment.start(None),
-            (Source::Embedded(_), _) => {}
-        }
-    }
-}
-
-impl Source {
-    fn load(args: &Args, loader: &mut Loader, running: Option<&Backend>) -> Result<Self> {
-        match (&args.inventory, args.redis.redis.is_empty()) {
-            (None, true) => bail!(
-                "there is no store; add --redis URL, or --inventory FILE to serve a file from memory"
-            ),
-            (Some(_), false) => bail!(
-                "--inventory and --redis are two stores; keep one, and use `everyhop ingest` to put a file in Redis"
-            ),
-            (Some(path), true) => {
-                ensure!(
-                    path != "-",
-                    "--inventory needs a file, which a reload can read again"
-                );
-                let stamp = loader.certs.files.watch(path);
-                let running = running.map(|backend| backend.config.load_full());
-                match running.as_ref().map(|config| &config.source) {
-                    Some(Self::Embedded(file))
-                        if file.stamp == stamp && file.columns == args.columns =>
-                    {
-                        Ok(Self::Embedded(file.clone()))
-                    }
-                    _ => Ok(Self::Embedded(
-                        EmbeddedFile::read(path, stamp, &args.columns)?.into(),
-                    )),
+            api.limits.set(config.limits);
+            if !config.source.is_same(&known.source) {
+                let store = config.source.open();
+                // The old store serves meanwhile.
+                if let Store::Redis(router) = &store {
+                    router.wait_until_connected().await;
                 }
+                api.store.replace(store);
             }
-            (None, false) => {
-                let dialer =
-                    Dialer::load(&args.redis, loader.certs, args.listener.allow_plaintext)?;
-                Ok(Self::Redis(Arc::new(Deployment::new(
-                    dialer,
-                    args.redis_timeout,
-                    args.read_from,
-                    args.cache_size,
-                ))))
-            }
+            known = config;
         }
-    }
-
-    /// Call it on the worker that will use the store.
-    fn open(&self) -> Store {
-        match self {
-            Self::Embedded(file) => Store::Embedded(file.catalogue.clone()),
-            Self::Redis(deployment) => Store::Redis(Router::start(deployment.clone())),
-        }
-    }
-}
-
-impl EmbeddedFile {
-    fn read(path: &Path, stamp: Stamp, columns: &FileArgs) -> Result<Self> {
-        let Inventory { catalogue, skipped } = inventory::read(path, columns)?;
-        tracing::info!(
-            skus = catalogue.skus().len(),
-            records = catalogue.records(),
-            rows_without_sku = skipped.blank_sku,
-            rows_without_quantity = skipped.blank_quantity,
-            repeated_rows = skipped.repeated,
-            "serving the embedded store"
-        );
-        Ok(Self {
-            catalogue: catalogue.into(),
-            stamp,
-            columns: columns.clone(),
-        })
     }
 }
 

@@ -167,13 +167,7 @@ fn the_cache_stays_within_its_size_and_zero_turns_it_off() {
 
 #[test]
 fn where_a_command_of_the_cache_is_refused_reads_are_direct_and_it_says_so_once() {
-    for refused in [
-        "-client|tracking",
-        "-client|caching",
-        "-ping",
-        "-hgetall",
-        "-pttl",
-    ] {
+    for refused in ["-client|tracking", "-client|caching", "-hgetall", "-pttl"] {
         let redis = stocked();
         redis.query::<()>(&["ACL", "SETUSER", "default", refused]);
         let backend = Backend::start(&format!("{} --threads 2", redis.flags()));
@@ -210,4 +204,24 @@ fn a_server_without_resp3_is_read_directly() {
         )
     });
     backend.wait_for_log("every read is direct");
+}
+
+#[test]
+fn the_fence_names_a_key_so_that_no_proxy_can_answer_it() {
+    let (redis, backend) = warm();
+    let fences = backend.count("cache_fences_total");
+    let before = calls(&redis, "pttl");
+    (0..20).for_each(|_| assert_eq!(backend.quantity("A"), Some(1)));
+    let fences = backend.count("cache_fences_total") - fences;
+    assert!(fences > 0 && calls(&redis, "pttl") - before >= fences);
+}
+
+#[test]
+fn a_server_that_lacks_role_may_hide_several_shards_and_is_read_directly() {
+    let redis = Redis::builder().args("--rename-command ROLE ''").start();
+    stock(&redis, "A", 1);
+    let backend = Backend::start(&redis.flags());
+    (0..5).for_each(|_| assert_eq!(backend.quantity("A"), Some(1)));
+    backend.wait_for_log("every read is direct");
+    assert_eq!(info(&redis, "tracking_clients").unwrap(), "0");
 }

@@ -251,3 +251,13 @@ fn a_lone_sku_is_fenced_only_where_that_costs_less_than_its_read() {
     let is_valkey = info(&cluster.nodes[0], "valkey_version").is_some();
     assert_eq!(backend.count("cache_hits_total") > 0, is_valkey);
 }
+
+#[test]
+fn a_cluster_without_hello_is_recognised() {
+    let cluster = Cluster::start(|_| Redis::builder().args("--rename-command HELLO ''"));
+    stock(&cluster, "A", 1);
+    let backend = Backend::start(&cluster.nodes[4].flags());
+    backend.wait_for_metric("everyhop_backend_redis_connections", 3);
+    assert_eq!(backend.quantity("A"), Some(1));
+    assert_eq!(backend.count("redis_redirects_total"), 0);
+}

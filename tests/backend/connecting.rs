@@ -2,7 +2,7 @@
 
 use harness::{Pki, Redis, Run, Signal, Tap, everyhop, wait_until};
 
-use crate::fixture::{Backend, calls, key, record, stock, stocked};
+use crate::fixture::{Backend, key, record, stock, stocked};
 
 fn usage_error(flags: &str) -> String {
     let pki = Pki::new();
@@ -171,11 +171,14 @@ fn unsafe_or_unclear_settings_are_usage_errors() {
 fn a_connection_closed_while_idle_is_not_blamed_on_the_tls_settings() {
     let redis = stocked();
     let backend = Backend::start(&redis.flags());
-    let asked = || calls(&redis, "role");
-    wait_until("the topology to be read", || asked() > 0);
+    let has_asked = || {
+        let clients: String = redis.query(&["CLIENT", "LIST"]);
+        let mut clients = clients.lines();
+        clients.any(|it| it.contains("cmd=role") && it.contains("resp=2"))
+    };
+    wait_until("the topology to be read", has_asked);
     redis.query::<u64>(&["CLIENT", "KILL", "TYPE", "normal"]);
-    let before = asked();
-    wait_until("it to be read twice more", || asked() > before + 1);
+    wait_until("it to be read again", has_asked);
     assert!(
         !backend.stderr().contains("rediss://"),
         "{}",

@@ -1,9 +1,10 @@
 //! Streaming, and a standalone Redis that fails in each way that it can.
 
-use harness::{Redis, Run, Signal, command, wait_until};
+use harness::{Peer, Redis, Run, Signal, command, wait_until};
 
 use crate::fault_proxy::{Fault, FaultProxy};
-use crate::fixture::{Backend, key, stock, stock_many, stocked};
+use crate::fixture::{Backend, key, numbers, stock, stock_many, stocked};
+use crate::http2;
 
 const LAST: &str = r#""sku":"LAST""#;
 
@@ -179,4 +180,35 @@ fn bad_data_fails_only_the_requests_that_name_it() {
         (&"ERROR".into(), &key("string").into())
     );
     assert_eq!(backend.count("redis_connection_failures_total"), 0);
+}
+
+#[test]
+fn every_stream_of_a_connection_may_be_cancelled_at_once() {
+    let redis = stocked();
+    let backend = Backend::start(&redis.flags());
+    let path = format!("/v1/inventory?skus=A,{}", numbers(50));
+    let mut client = http2::open(&backend);
+    let streams = (1..256).step_by(2);
+    let mut frames = Vec::from_iter(streams.clone().flat_map(|id| http2::get(id, &path)));
+    frames.extend(streams.flat_map(http2::cancel));
+    frames.extend(http2::get(257, &path));
+    // The backend finds them all waiting, as after a stall.
+    backend.signal(Signal::STOP);
+    client.send(&frames).unwrap();
+    backend.signal(Signal::CONT);
+    assert!(http2::wait_for_frame(&mut client, 0).starts_with(b"[{"));
+}
+
+#[test]
+fn the_store_check_fails_while_redis_is_silent_or_gone_and_readiness_does_not() {
+    let mut redis = stocked();
+    let backend = Backend::start(&redis.flags());
+    backend.wait_for_status("/readyz/store", 200);
+    redis.process.signal(Signal::STOP);
+    backend.wait_for_status("/readyz/store", 503).problem(503);
+    redis.stop();
+    backend.get("/readyz/store").problem(503);
+    backend.get("/readyz").ok();
+    redis.restart();
+    backend.wait_for_status("/readyz/store", 200);
 }

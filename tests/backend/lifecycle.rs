@@ -2,35 +2,12 @@
 
 use std::io::BufReader;
 
-use harness::{Client, ClientStream, Folder, Peer, Run, Signal, command, connect, wait_until};
+use harness::{Client, Folder, Peer, Run, Signal, command, connect, wait_until};
 
 use crate::fault_proxy::{Fault, FaultProxy};
 use crate::fixture::{Backend, stock_many, stocked};
 use crate::http1::Http1Client;
-use crate::overload::preface;
-
-/// Reads frames up to the first of this kind, and returns its payload.
-fn wait_for_frame(stream: &mut ClientStream, kind: u8) -> Vec<u8> {
-    loop {
-        let header = stream.receive(9).unwrap();
-        let payload = stream
-            .receive(u32::from_be_bytes([0, header[0], header[1], header[2]]) as usize)
-            .unwrap();
-        if header[3] == kind {
-            return payload;
-        }
-    }
-}
-
-fn http2(backend: &Backend) -> ClientStream {
-    let mut stream = Client::new(&backend.pki)
-        .alpn(&["h2"])
-        .connect(backend.addr())
-        .unwrap();
-    stream.send(&preface()).unwrap();
-    wait_for_frame(&mut stream, 4);
-    stream
-}
+use crate::http2::{self, wait_for_frame};
 
 #[test]
 fn a_drain_sends_goaway_finishes_requests_and_exits() {
@@ -38,7 +15,7 @@ fn a_drain_sends_goaway_finishes_requests_and_exits() {
     let proxy = FaultProxy::before(redis.addr());
     let mut backend = Backend::start(&format!("{} --cache-size 0", proxy.flags()));
     let mut idle_http1 = backend.connect();
-    let mut idle_http2 = http2(&backend);
+    let mut idle_http2 = http2::open(&backend);
     let mut busy_http1 = backend.connect();
     idle_http1.get("/healthz").ok();
     let _silent = backend.connect();
@@ -78,6 +55,7 @@ fn readiness_ends_before_the_listener_does() {
             .problem(503)
             .contains("drain")
     );
+    backend.get("/readyz/store").problem(503);
     assert_eq!(backend.quantity("A"), Some(1));
 }
 
@@ -85,7 +63,7 @@ fn readiness_ends_before_the_listener_does() {
 fn an_old_connection_is_asked_to_leave() {
     let redis = stocked();
     let backend = Backend::start(&format!("{} --max-connection-age 300ms", redis.flags()));
-    wait_for_frame(&mut http2(&backend), 7);
+    wait_for_frame(&mut http2::open(&backend), 7);
     let mut client = backend.connect();
     wait_until("a last response", || {
         client.get("/v1/inventory/A").header("connection") == Some("close")

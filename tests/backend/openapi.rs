@@ -229,10 +229,8 @@ fn every_failure_of_the_store_is_described() {
     proxy.release();
     redis.stop();
     check_all(503, "A");
-    spec.check(
-        "/readyz",
-        "get",
-        503,
-        &Backend::unready(&redis.flags()).get("/readyz"),
-    );
+    let unready = Backend::unready(&redis.flags());
+    for path in ["/readyz", "/readyz/store"] {
+        spec.check(path, "get", 503, &unready.get(path));
+    }
 }

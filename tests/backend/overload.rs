@@ -4,37 +4,7 @@ use harness::{Client, H2load, Peer, Redis, resident_bytes, wait_until};
 
 use crate::fault_proxy::{Fault, FaultProxy};
 use crate::fixture::{Backend, stock_many, stocked};
-
-/// One HTTP/2 frame.
-pub fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    [
-        &(payload.len() as u32).to_be_bytes()[1..],
-        &[kind, flags],
-        &stream.to_be_bytes(),
-        payload,
-    ]
-    .concat()
-}
-
-pub fn preface() -> Vec<u8> {
-    [
-        &b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..],
-        &frame(4, 0, 0, &[]),
-    ]
-    .concat()
-}
-
-/// The HEADERS frame of a GET, for a path of 127 bytes or more.
-fn get(stream: u32, path: &str) -> Vec<u8> {
-    let mut block = vec![0x82, 0x87, 0x01, 1, b'x', 0x04, 127];
-    let mut rest = path.len() - 127;
-    while rest >= 128 {
-        block.push(rest as u8 | 128);
-        rest >>= 7;
-    }
-    block.push(rest as u8);
-    frame(1, 5, stream, &[&block, path.as_bytes()].concat())
-}
+use crate::http2::{get, preface};
 
 /// Waits until the backend has stopped writing, and returns the most memory that it has used.
 fn peak_once_stalled(backend: &Backend, requests: u64) -> usize {

@@ -10,13 +10,13 @@ use crate::fixture::{Backend, calls, info, stock, stock_many};
 
 const QUICK_SYNC: &str = "--repl-diskless-sync-delay 0";
 
-fn primary() -> Redis {
+pub fn primary() -> Redis {
     let redis = Redis::builder().args(QUICK_SYNC).start();
     stock(&redis, "A", 1);
     redis
 }
 
-fn replica_of(primary: SocketAddr, args: &str) -> Redis {
+pub fn replica_of(primary: SocketAddr, args: &str) -> Redis {
     Redis::builder()
         .args(&format!(
             "{QUICK_SYNC} --replicaof 127.0.0.1 {} {args}",
@@ -33,7 +33,7 @@ fn far_from(primary: &Redis) -> (FaultProxy, Backend) {
     (proxy, backend)
 }
 
-fn wait_until_read(backend: &Backend, node: &Redis) {
+pub fn wait_until_read(backend: &Backend, node: &Redis) {
     wait_until("reads from the node", || {
         assert_eq!(backend.quantity("A"), Some(1));
         calls(node, "hvals") > 0

@@ -9,7 +9,11 @@ use harness::{Process, Redis, Run, Signal, everyhop, wait_until};
 use crate::store::{ingest, record, stored};
 
 fn follow(redis: &Redis) -> (Process, ChildStdin) {
-    let mut process = everyhop(&format!("ingest - --follow --json {}", redis.flags())).start();
+    follow_with(&redis.flags())
+}
+
+fn follow_with(flags: &str) -> (Process, ChildStdin) {
+    let mut process = everyhop(&format!("ingest - --follow --json {flags}")).start();
     let feed = process.take_stdin();
     (process, feed)
 }
@@ -144,4 +148,51 @@ fn a_discovered_primary_beyond_loopback_is_not_written_in_the_clear() {
     writeln!(feed, "{}", record("A", "L", 1)).unwrap();
     process.wait_for_line("--allow-plaintext");
     assert_eq!(primary.query::<u64>(&["DBSIZE"]), 0);
+}
+
+#[test]
+fn a_pause_does_not_move_a_feed_to_a_restarted_old_primary() {
+    let mut old = Redis::plain();
+    old.stop();
+    let current = Redis::plain();
+    let (process, mut feed) = follow_with(&format!("{} {}", old.flags(), current.flags()));
+    writeln!(feed, "{}", record("A", "L", 1)).unwrap();
+    wait_for_store(&current, &[record("A", "L", 1)]);
+
+    old.restart();
+    current.query::<()>(&["CLIENT", "KILL", "TYPE", "normal"]);
+    current.query::<()>(&["CLIENT", "PAUSE", "4000"]);
+    writeln!(feed, "{}", record("A", "L", 2)).unwrap();
+    wait_for_store(&current, &[record("A", "L", 2)]);
+    process.wait_for_line("each claim to be the primary");
+    assert_eq!(old.query::<u64>(&["DBSIZE"]), 0);
+}
+
+#[test]
+fn a_feed_follows_a_failover_without_the_right_to_role() {
+    let nodes = [Redis::plain(), Redis::plain()];
+    for node in &nodes {
+        node.query::<()>(&["ACL", "SETUSER", "default", "-role"]);
+    }
+    let [old, new] = &nodes;
+    let (_process, mut feed) = follow_with(&format!("{} {}", old.flags(), new.flags()));
+    writeln!(feed, "{}", record("A", "L", 1)).unwrap();
+    wait_for_store(old, &[record("A", "L", 1)]);
+    old.query::<()>(&["REPLICAOF", "127.0.0.1", &new.addr().port().to_string()]);
+    writeln!(feed, "{}", record("A", "L", 2)).unwrap();
+    wait_for_store(new, &[record("A", "L", 2)]);
+}
+
+#[test]
+fn a_redis_that_is_busy_at_the_start_is_waited_for() {
+    let redis = Redis::plain();
+    let mut feeds = Vec::new();
+    redis.while_busy(|| {
+        let (process, mut feed) = follow(&redis);
+        writeln!(feed, "{}", record("A", "L", 1)).unwrap();
+        process.wait_for_line("BUSY");
+        feeds.push(process);
+    });
+    feeds[0].finish().success();
+    assert_eq!(stored(&redis, "full"), [record("A", "L", 1)]);
 }

@@ -81,7 +81,7 @@ fn roll_out(mode: &str) {
         mode,
         &format!(
             "--config {} {more} --threads 2 --slow-start 0s --connect-timeout 30s \
-             --health-path /readyz --health-interval 200ms --health-timeout 30s",
+             --health-path /readyz/store --health-interval 200ms --health-timeout 30s",
             configure(&ports[..2])
         ),
     );

@@ -56,6 +56,7 @@ pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
         let mut builder = http2::Builder::new(SpawnLocal);
         builder
             .max_concurrent_streams(MAX_STREAMS)
+            .max_pending_accept_reset_streams(MAX_STREAMS as usize)
             .max_header_list_size(MAX_HEADER_BYTES as u32)
             .max_send_buf_size(16 << 10);
         let http = Box::pin(builder.serve_connection(TokioIo::new(&io), service));

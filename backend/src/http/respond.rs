@@ -72,11 +72,14 @@ async fn inventory(
 }
 
 fn health(api: &Api, route: Route, exchange: &Rc<Exchange>) -> Result<Response<Body>, Problem> {
-    if route == Route::Readyz && service::phase() > Phase::Serving {
+    if route != Route::Healthz && service::phase() > Phase::Serving {
         return Err(Problem::unavailable("a drain has begun"));
     }
-    if route == Route::Readyz && !api.store.borrow().has_answered() {
+    if route != Route::Healthz && !api.store.borrow().has_answered() {
         return Err(Problem::unavailable("the store has not answered yet"));
+    }
+    if route == Route::ReadyzStore && !api.store.borrow().is_responding() {
+        return Err(Problem::unavailable("the store has stopped answering"));
     }
     Ok(json_response(Body::whole(
         br#"{"status":"ok"}"#.into(),

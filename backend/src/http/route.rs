@@ -12,6 +12,8 @@ const MAX_URL_BYTES: usize = 60 << 10;
 pub enum Route<'a> {
     Healthz,
     Readyz,
+    /// `/readyz/store`
+    ReadyzStore,
     /// `/v1/inventory`
     Inventory,
     /// `/v1/inventory/{sku}`, with the SKU still percent-encoded.
@@ -24,6 +26,7 @@ impl<'a> Route<'a> {
         match path {
             "/healthz" => Self::Healthz,
             "/readyz" => Self::Readyz,
+            "/readyz/store" => Self::ReadyzStore,
             "/v1/inventory" | "/v1/inventory/" => Self::Inventory,
             _ => path
                 .strip_prefix("/v1/inventory/")
@@ -42,7 +45,7 @@ impl<'a> Route<'a> {
         match (self, &head.method) {
             (Self::NotFound, _) => Err(Problem::new(
                 StatusCode::NOT_FOUND,
-                "the routes are /v1/inventory?skus=A,B, /v1/inventory/{sku}, /healthz and /readyz",
+                "the routes are /v1/inventory?skus=A,B, /v1/inventory/{sku}, /healthz, /readyz and /readyz/store",
             )),
             (_, &Method::GET | &Method::HEAD) | (Self::Inventory, &Method::POST) => Ok(()),
             (Self::Inventory, _) => Err(Problem::wrong_method("GET, HEAD, POST")),
@@ -51,7 +54,7 @@ impl<'a> Route<'a> {
     }
 
     pub fn is_health_check(self) -> bool {
-        matches!(self, Self::Healthz | Self::Readyz)
+        matches!(self, Self::Healthz | Self::Readyz | Self::ReadyzStore)
     }
 
     pub fn sku(self) -> Option<&'a str> {

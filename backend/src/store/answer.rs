@@ -42,6 +42,13 @@ impl Store {
         }
     }
 
+    pub fn is_responding(&self) -> bool {
+        match self {
+            Self::Embedded(_) => true,
+            Self::Redis(router) => router.deployment.is_responding(),
+        }
+    }
+
     pub fn answer(&self, query: Query, id: RequestId) -> Answer {
         let source = match self {
             Self::Embedded(store) => Source::Embedded(embedded::Fetch::new(store.clone(), query)),

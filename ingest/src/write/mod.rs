@@ -10,6 +10,7 @@ mod plan;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
@@ -54,7 +55,7 @@ impl Writer {
         Ok(Self {
             settings,
             certs,
-            discovery: Discovery::new(dialer.clone()),
+            discovery: Discovery::new(dialer.clone(), None),
             dialer,
             topology: None,
             connections: HashMap::new(),
@@ -63,11 +64,13 @@ impl Writer {
         })
     }
 
-    /// Discovers the nodes. Only a feed retries, and only while Redis cannot be reached: a refused
-    /// login or certificate at the start is a mistake in the flags.
+    /// Discovers the nodes. It waits while Redis is busy, and a feed also while it cannot be reached.
+    /// A refused login or certificate at the start is a mistake in the flags.
     pub async fn connect(&mut self) -> Result<()> {
         let mut backoff = Backoff::new(self.settings.retry);
         let is_feed = self.settings.retry == RetryPolicy::Forever;
+        let should_wait =
+            |error: &io::Error| is_feed || error.kind() == io::ErrorKind::ResourceBusy;
         loop {
             match self.discovery.discover().await {
                 Ok(topology) => {
@@ -75,7 +78,7 @@ impl Writer {
                     backoff.reset();
                     return Ok(());
                 }
-                Err(error) if is_feed && error.is::<std::io::Error>() => {
+                Err(error) if error.downcast_ref().is_some_and(should_wait) => {
                     backoff.wait(WriteError::Unavailable(error)).await?;
                 }
                 Err(error) => return Err(error),
@@ -222,7 +225,7 @@ impl Writer {
         match load(&self.settings, &mut self.certs) {
             Ok(dialer) => {
                 self.connections.clear();
-                self.discovery = Discovery::new(dialer.clone());
+                self.discovery = Discovery::new(dialer.clone(), self.topology.as_ref());
                 self.dialer = dialer;
             }
             Err(error) => tracing::error!("only CAs and CRLs were reloaded: {error:#}"),

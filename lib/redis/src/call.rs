@@ -9,13 +9,13 @@ use crate::resp::{Reply, Scanner};
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
-/// Waits for the reply, and returns what `parse` makes of it.
+/// Sends an encoded command, waits for the reply, and returns what `parse` makes of it.
 pub async fn call<T>(
     socket: &mut dyn Socket,
-    command: &Cmd,
+    command: &[u8],
     parse: impl FnOnce(Reply) -> T,
 ) -> Result<T> {
-    socket.write_all(&command.get_packed_command()).await?;
+    socket.write_all(command).await?;
     socket.flush().await?;
     let mut scanner = Scanner::default();
     let mut read_buf = Vec::with_capacity(1024);
@@ -30,7 +30,8 @@ pub async fn call<T>(
 
 /// Returns the text of an error reply.
 pub async fn try_call(socket: &mut dyn Socket, command: &Cmd) -> Result<Option<String>> {
-    call(socket, command, |reply| reply.error().map(str::to_owned)).await
+    let command = command.get_packed_command();
+    call(socket, &command, |reply| reply.error().map(str::to_owned)).await
 }
 
 /// Fails on an error reply.

@@ -84,6 +84,20 @@ impl Dialer {
         &self.seeds
     }
 
+    pub fn has_settings_of(&self, other: &Self) -> bool {
+        self.seeds == other.seeds
+            && self.login == other.login
+            && self.tls == other.tls
+            && self.allow_plaintext == other.allow_plaintext
+    }
+
+    /// Whether it verifies the seeds of `other` with other CAs, CRLs or names.
+    pub fn changes_trust_of(&self, other: &Self) -> bool {
+        let tls = self.tls.as_ref().zip(other.tls.as_ref());
+        self.seeds.iter().any(|seed| other.seeds.contains(seed))
+            && tls.is_some_and(|(new, old)| !new.trusts_as(old))
+    }
+
     /// A logged-in connection of the `redis` crate, whose commands time out after `timeout`.
     pub async fn connect(
         &self,

@@ -1,56 +1,132 @@
 //! Topology discovery: reads the slot map or the replication roles from the nodes.
+//!
+//! An old standalone primary may restart with old data and still claim the role. So the current
+//! primary is left only when it steps down, refuses connections or stays unresponsive.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use redis::aio::MultiplexedConnection;
-use redis::{RedisResult, Value, cmd};
+use tokio::time::{sleep, timeout};
 
 use crate::address::Address;
 use crate::dial::{CONNECT_TIMEOUT, Dialer};
-use crate::error::ErrorKind;
-use crate::topology::{Topology, node_address, node_addresses, parse};
+use crate::report::Report;
+use crate::topology::Topology;
 
 /// How long to wait for one node before the next is queried too.
 const HEDGE_DELAY: Duration = Duration::from_millis(100);
+/// How long to wait for the other seeds once the primary is known.
+const OTHER_SEEDS_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long a silent or busy primary is kept while another seed claims the role.
+const UNRESPONSIVE_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Keeps its connections and the nodes it has found, so a refresh is cheap and works without the seeds.
 pub struct Discovery {
     dialer: Arc<Dialer>,
+    /// The nodes to query, in order of preference.
     candidates: Vec<Address>,
+    /// The seed that was last the standalone primary. It is the first candidate.
+    primary: Option<Address>,
+    /// The replicas that the primary last listed.
+    listed_replicas: Vec<Address>,
+    /// The seeds that last said they were replicas. The primary may list them under addresses that
+    /// cannot be reached from here.
+    replica_seeds: BTreeSet<Address>,
+    /// The seeds that last claimed to be the primary, so that a conflict is logged once.
+    claimants: BTreeSet<Address>,
     idle: Mutex<HashMap<Address, MultiplexedConnection>>,
     refreshes: usize,
 }
 
-enum Report {
-    /// From a Cluster node or a standalone primary.
-    Authoritative(Topology),
-    /// From a standalone replica, which may follow a primary that is gone.
-    FromReplica(Topology),
-}
+/// From the candidates that answered or failed in time, in the candidates' order.
+type Reports = Vec<(Address, Result<Report>)>;
 
 impl Discovery {
-    pub fn new(dialer: Arc<Dialer>) -> Self {
-        Self {
+    /// `known` is what an earlier discovery of the same deployment found.
+    pub fn new(dialer: Arc<Dialer>, known: Option<&Topology>) -> Self {
+        let mut discovery = Self {
             candidates: dialer.seeds().to_vec(),
             dialer,
+            primary: None,
+            listed_replicas: Vec::new(),
+            replica_seeds: BTreeSet::new(),
+            claimants: BTreeSet::new(),
             idle: Mutex::default(),
             refreshes: 0,
+        };
+        if let Some(topology) = known {
+            discovery.update_candidates(topology);
         }
+        discovery
     }
 
-    /// Returns the first authoritative answer, or else a replica's, or else the first error.
     pub async fn discover(&mut self) -> Result<Topology> {
-        let topology = self.query_candidates().await?;
+        let started_at = Instant::now();
+        let mut reports = self.query_candidates().await;
+        while self.would_leave_unresponsive_primary(&reports)
+            && started_at.elapsed() < UNRESPONSIVE_TIMEOUT
+        {
+            sleep(HEDGE_DELAY).await;
+            reports = self.query_candidates().await;
+        }
+        let slot_map = reports.iter().find_map(|(source, report)| match report {
+            Ok(Report::Cluster(slots)) => Some(Topology::cluster(slots, source)),
+            _ => None,
+        });
+        let topology = slot_map.unwrap_or_else(|| self.standalone(reports))?;
         self.update_candidates(&topology);
         Ok(topology)
     }
 
+    fn would_leave_unresponsive_primary(&self, reports: &Reports) -> bool {
+        let is_unresponsive =
+            matches!(reports.first(), Some((_, Err(error))) if !is_refusal(error));
+        self.primary.is_some() && is_unresponsive && claimants(reports).next().is_some()
+    }
+
+    fn standalone(&mut self, reports: Reports) -> Result<Topology> {
+        let Some(primary) = choose_primary(&reports).cloned() else {
+            let error = reports.into_iter().find_map(|(_, report)| report.err());
+            return Err(error.unwrap_or_else(|| {
+                anyhow!("--redis names only replicas; name the primary too, or allow ROLE")
+            }));
+        };
+        let claimants: BTreeSet<_> = claimants(&reports).cloned().collect();
+        if claimants.len() > 1 && claimants != self.claimants {
+            let nodes: Vec<_> = claimants.iter().map(Address::to_string).collect();
+            tracing::warn!(
+                "{} each claim to be the primary, and {primary} is used; stop any that is out of \
+                 date, or make it a replica",
+                nodes.join(" and ")
+            );
+        }
+        for (node, report) in reports {
+            match report {
+                Ok(Report::Replica(Some(its_primary)))
+                    if its_primary == primary || !claimants.contains(&its_primary) =>
+                {
+                    self.replica_seeds.insert(node);
+                }
+                Ok(Report::Primary(replicas)) if node == primary => self.listed_replicas = replicas,
+                Ok(_) => _ = self.replica_seeds.remove(&node),
+                Err(_) => {}
+            }
+        }
+        self.claimants = claimants;
+        let mut replicas = self.replica_seeds.clone();
+        replicas.extend(self.listed_replicas.iter().cloned());
+        replicas.remove(&primary);
+        Ok(Topology::standalone(primary, Vec::from_iter(replicas)))
+    }
+
     /// Chooses the nodes to query next time: the seeds, and every node of a Cluster.
-    pub fn update_candidates(&mut self, topology: &Topology) {
+    fn update_candidates(&mut self, topology: &Topology) {
         self.candidates = self.dialer.seeds().to_vec();
         if topology.is_cluster() {
             for shard in topology.shards() {
@@ -64,34 +140,46 @@ impl Discovery {
             let offset = self.refreshes % self.candidates.len();
             self.candidates.rotate_left(offset);
         } else {
-            // The current primary goes first, since an old one may restart and still claim the role.
+            let primary = &topology.shards()[0].primary;
+            if self.candidates.contains(primary) {
+                self.primary = Some(primary.clone());
+            }
             self.candidates
-                .sort_by_key(|seed| *seed != topology.shards()[0].primary);
+                .sort_by_key(|seed| Some(seed) != self.primary.as_ref());
         }
         self.idle()
             .retain(|address, _| self.candidates.contains(address));
     }
 
-    /// Asks the candidates in order, with hedged requests, until one gives an authoritative answer.
-    async fn query_candidates(&self) -> Result<Topology> {
+    /// Asks the candidates in order, with hedged requests. One slot map is enough. Otherwise the
+    /// first candidate is waited for, and once there is a primary, the others only briefly.
+    async fn query_candidates(&self) -> Reports {
         let mut remaining = self.candidates.iter();
-        let mut in_flight = futures_util::stream::FuturesUnordered::new();
-        let mut from_replica = None;
-        let mut first_error = None;
+        let mut in_flight = FuturesUnordered::new();
+        let mut reports = Reports::new();
+        let position = |node: &Address| self.candidates.iter().position(|it| it == node);
+        let query = async |node: &Address| (node.clone(), self.query(node).await);
         loop {
-            in_flight.extend(remaining.next().map(|address| self.query(address)));
-            match tokio::time::timeout(HEDGE_DELAY, in_flight.next()).await {
-                Ok(Some(Ok(Report::Authoritative(topology)))) => return Ok(topology),
-                Ok(Some(Ok(Report::FromReplica(topology)))) => {
-                    _ = from_replica.get_or_insert(topology)
+            in_flight.extend(remaining.next().map(query));
+            let is_last = remaining.len() == 0;
+            let delay = match is_last {
+                true => OTHER_SEEDS_TIMEOUT,
+                false => HEDGE_DELAY,
+            };
+            let has_first = reports.iter().any(|(node, _)| *node == self.candidates[0]);
+            match timeout(delay, in_flight.next()).await {
+                Ok(Some(report @ (_, Ok(Report::Cluster(_))))) => return vec![report],
+                Ok(Some(report)) => {
+                    reports.push(report);
+                    reports.sort_by_key(|(node, _)| position(node));
                 }
-                Ok(Some(Err(error))) => _ = first_error.get_or_insert(error),
-                Ok(None) => break,
-                Err(_) if from_replica.is_some() && remaining.len() == 0 => break,
+                Ok(None) => return reports,
+                Err(_) if is_last && has_first && choose_primary(&reports).is_some() => {
+                    return reports;
+                }
                 Err(_) => {}
             }
         }
-        from_replica.ok_or_else(|| first_error.unwrap_or(anyhow!("no Redis is named")))
     }
 
     /// Uses the idle connection if there is one, and dials again if that has been closed.
@@ -103,16 +191,21 @@ impl Discovery {
                 Some(connection) => connection,
                 None => self.dialer.connect(address, CONNECT_TIMEOUT).await?,
             };
-            let report = match describe(&mut connection, address).await {
-                Ok(Description::Slots(slots)) => {
-                    Report::Authoritative(Topology::cluster(&slots, address)?)
-                }
-                Ok(Description::Role(role)) => standalone(&role, address),
+            let report = match Report::read(&mut connection, address).await {
+                Ok(report) => report,
                 Err(error) if was_idle && error.is_connection_dropped() => continue,
+                Err(error) if error.code() == Some("BUSY") => {
+                    let error = self.dialer.record_failure(address, &error);
+                    return Err(io::Error::new(io::ErrorKind::ResourceBusy, error).into());
+                }
                 Err(error) => return Err(self.dialer.record_failure(address, &error)),
             };
+            if let Report::Cluster(slots) = &report {
+                // A node that has not joined its Cluster must not hide the map of the next.
+                Topology::cluster(slots, address)?;
+            }
             // A name that leads to a replica is resolved again next time: it may be about to move.
-            if let Report::Authoritative(_) = report {
+            if !matches!(report, Report::Replica(_)) {
                 self.idle().insert(address.clone(), connection);
             }
             return Ok(report);
@@ -124,37 +217,32 @@ impl Discovery {
     }
 }
 
-enum Description {
-    Slots(Value),
-    Role(Value),
+/// The first candidate if it claims the role, or the live seed that it follows. Failing that, any
+/// other that claims it, and last, the node that a replica follows, which may be gone.
+fn choose_primary(reports: &Reports) -> Option<&Address> {
+    let is_live = |seed| (reports.iter()).any(|(node, report)| node == seed && report.is_ok());
+    if let Some((_, Ok(Report::Replica(Some(successor))))) = reports.first()
+        && is_live(successor)
+    {
+        return Some(successor);
+    }
+    let mut followed = reports.iter().filter_map(|(_, report)| match report {
+        Ok(Report::Replica(primary)) => primary.as_ref(),
+        _ => None,
+    });
+    claimants(reports).next().or_else(|| followed.next())
 }
 
-/// `HELLO` needs no permission. A server or proxy that lacks it or refuses `ROLE` counts as a primary.
-async fn describe(node: &mut MultiplexedConnection, address: &Address) -> RedisResult<Description> {
-    let hello = node.send_packed_command(cmd("HELLO").arg(2)).await?;
-    if let Value::ServerError(error) = &hello
-        && ErrorKind::of(error.code(), address) == ErrorKind::Unauthenticated
-    {
-        return Err(error.clone().into());
-    }
-    let hello: HashMap<String, Value> = parse(&hello).unwrap_or_default();
-    if hello.get("mode").and_then(parse::<String>).as_deref() == Some("cluster") {
-        let slots = cmd("CLUSTER").arg("SLOTS").query_async(node).await?;
-        return Ok(Description::Slots(slots));
-    }
-    let role = node.send_packed_command(&cmd("ROLE")).await?;
-    Ok(Description::Role(role))
+fn claimants(reports: &Reports) -> impl Iterator<Item = &Address> {
+    let primaries = (reports.iter()).filter(|(_, report)| matches!(report, Ok(Report::Primary(_))));
+    primaries.map(|(node, _)| node)
 }
 
-fn standalone(role: &Value, source: &Address) -> Report {
-    let role = role.as_sequence().unwrap_or_default();
-    if let [name, rest @ ..] = role
-        && parse::<String>(name).as_deref() == Some("slave")
-        && let Some(primary) = node_address(&Value::Array(rest.to_vec()), source)
-    {
-        return Report::FromReplica(Topology::standalone(primary, vec![source.clone()]));
-    }
-    let replicas = role.get(2).and_then(Value::as_sequence).unwrap_or_default();
-    let replicas = node_addresses(replicas, source);
-    Report::Authoritative(Topology::standalone(source.clone(), replicas))
+/// Whether nothing listens at the node's address.
+fn is_refusal(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(
+        kind,
+        Some(io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound)
+    )
 }

@@ -8,6 +8,7 @@ mod dial;
 mod discovery;
 mod error;
 mod login;
+mod report;
 mod resp;
 mod tls;
 mod topology;

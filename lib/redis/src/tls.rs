@@ -16,6 +16,7 @@ use transport::{
 
 use crate::args::RedisArgs;
 
+#[derive(PartialEq)]
 pub struct Tls {
     pub client: Arc<ClientTls>,
     name: Option<String>,
@@ -43,6 +44,11 @@ impl Tls {
         };
         let client = settings.load(certs)?;
         Ok(Self { client, name })
+    }
+
+    /// Whether both admit the same nodes, now and after any change to their files.
+    pub fn trusts_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.client.servers, &other.client.servers) && self.name == other.name
     }
 
     pub fn name_for<'a>(&'a self, host: &'a str) -> &'a str {

@@ -31,6 +31,10 @@ pub trait Server: Sized + Send + Sync + 'static {
     fn listeners(config: &Self::Config) -> Vec<ListenerId>;
     async fn start(config: Self::Config) -> Self;
     async fn reload(&self, config: Self::Config);
+    /// Completes when a change that the last load had to leave out can be loaded.
+    async fn reload_due(&self) {
+        std::future::pending().await
+    }
     /// Called once on each worker thread, inside its runtime.
     fn worker(self: Arc<Self>) -> Self::Worker;
     /// A connection's whole life. It should wind down at [`Phase::Draining`](crate::Phase), and

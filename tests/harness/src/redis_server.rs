@@ -11,7 +11,7 @@ use crate::folder::Folder;
 use crate::pki::{Identity, Pki};
 use crate::port::Port;
 use crate::process::Process;
-use crate::wait::DEADLINE;
+use crate::wait::{DEADLINE, wait_until};
 
 pub struct Redis {
     /// For signals: SIGSTOP makes a server that is silent without closing.
@@ -151,6 +151,20 @@ impl Redis {
     #[track_caller]
     pub fn connection(&self) -> Connection {
         self.try_connection().unwrap()
+    }
+
+    /// Runs `during` while a script makes it answer `BUSY`.
+    pub fn while_busy(&self, during: impl FnOnce()) {
+        self.query::<()>(&["CONFIG", "SET", "busy-reply-threshold", "10"]);
+        let mut connection = self.connection();
+        let mut blocked = self.connection();
+        let mut script = redis::cmd("EVAL");
+        script.arg("while true do end").arg(0);
+        std::thread::spawn(move || script.exec(&mut blocked));
+        wait_until("BUSY", || redis::cmd("PING").exec(&mut connection).is_err());
+        during();
+        let kill = redis::cmd("SCRIPT").arg("KILL").exec(&mut connection);
+        kill.unwrap();
     }
 
     /// Kills it. Its address refuses connections until `restart`.

@@ -36,7 +36,7 @@ pub enum EntryState {
 /// The bytes that all the caches of the process may hold.
 #[derive(Debug)]
 pub struct CacheBudget {
-    limit: usize,
+    pub limit: usize,
     used: AtomicUsize,
 }
 

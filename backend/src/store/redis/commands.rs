@@ -8,6 +8,9 @@ pub const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
 pub const CLUSTER_SLOTS: &[u8] = b"*2\r\n$7\r\nCLUSTER\r\n$5\r\nSLOTS\r\n";
 pub const HELLO: &[u8] = b"*2\r\n$5\r\nHELLO\r\n$1\r\n3\r\n";
 pub const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
+/// Reads a key that no SKU has. Unlike `PING`, a proxy cannot answer it, and a failed snapshot does
+/// not make Redis refuse it.
+pub const PROBE: &[u8] = b"*3\r\n$5\r\nHMGET\r\n$11\r\n{sku:}:full\r\n$1\r\n-\r\n";
 pub const ROLE: &[u8] = b"*1\r\n$4\r\nROLE\r\n";
 
 /// `HVALS`, or `HMGET` when the query names locations.
@@ -29,6 +32,10 @@ pub fn fill(out: &mut Vec<u8>, query: &Query, sku: SkuIndex) {
         b"*3\r\n$6\r\nCLIENT\r\n$7\r\nCACHING\r\n$3\r\nYES\r\n*2\r\n$7\r\nHGETALL\r\n",
     );
     key(out, query, sku);
+    ttl(out, query, sku);
+}
+
+pub fn ttl(out: &mut Vec<u8>, query: &Query, sku: SkuIndex) {
     out.extend_from_slice(b"*2\r\n$4\r\nPTTL\r\n");
     key(out, query, sku);
 }

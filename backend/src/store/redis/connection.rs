@@ -95,6 +95,11 @@ impl NodeConnection {
         matches!(&*pipeline, Some(pipeline) if pipeline.node.is_replica)
     }
 
+    pub fn is_up_in_cluster(&self) -> bool {
+        let pipeline = self.shared.pipeline.borrow();
+        matches!(&*pipeline, Some(pipeline) if pipeline.node.is_cluster)
+    }
+
     pub fn has_been_down_for(&self, time: Duration) -> bool {
         !self.is_up() && self.shared.down_since.get().elapsed() >= time
     }
@@ -170,6 +175,8 @@ impl Shared {
             let pipeline = set_up(&mut *socket, &self.address, &self.deployment)
                 .await
                 .map_err(|error| dialer.record_failure(&self.address, &error))?;
+            self.last_read_at.set(Instant::now());
+            self.deployment.record_reply(self.last_read_at.get());
             // A Cluster has answered only once it has given a slot map.
             if !pipeline.node.is_cluster {
                 self.deployment.mark_answered();
@@ -271,6 +278,7 @@ impl Shared {
         let limit = self.deployment.timeout;
         loop {
             let now = Instant::now();
+            self.deployment.record_reply(self.last_read_at.get());
             if let Some(cache) = &mut self.pipeline()?.cache {
                 cache.evict_expired(now);
             }

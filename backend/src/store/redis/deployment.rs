@@ -1,21 +1,29 @@
 //! What all workers share of one Redis deployment: the settings, the cache's budget, and the
 //! topology, which one task keeps current.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use everyhop_redis::{Address, Dialer, Discovery, Topology};
+use anyhow::{Context, Result, anyhow};
+use everyhop_redis::ErrorKind::{CommandDenied, Unauthenticated};
+use everyhop_redis::{Address, Dialer, Discovery, ErrorKind, Topology, call};
+use futures_util::future::select_ok;
 use service::hops::Hop;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use super::cache_entry::CacheBudget;
+use super::commands::PROBE;
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 const MIN_REFRESH_INTERVAL: Duration = Duration::from_millis(100);
+/// A reload waits for the check, and the next revocation waits for the reload.
+const LOGIN_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+/// The deployment counts as lost once no node has answered for this long.
+const MAX_SILENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum ReadFrom {
@@ -34,6 +42,8 @@ pub struct Deployment {
     pub topology: watch::Sender<Arc<Topology>>,
     refresh_requested: Arc<Notify>,
     has_answered: AtomicBool,
+    /// When a connection that may be read last received anything.
+    last_reply_at: Mutex<Option<Instant>>,
     /// How many workers are connected to each node, for those that have any.
     connected: Mutex<HashMap<Address, usize>>,
 }
@@ -51,28 +61,71 @@ impl Deployment {
             topology: watch::Sender::new(Arc::new(topology)),
             refresh_requested: Arc::default(),
             has_answered: AtomicBool::new(false),
+            last_reply_at: Mutex::default(),
             connected: Mutex::default(),
         }
     }
 
-    /// Keeps the topology current for as long as the deployment is in use. What was known before a
-    /// reload carries over, since the seeds may be long gone.
-    pub fn start(self: &Arc<Self>, previous: Option<&Self>) {
-        if let Some(previous) =
-            previous.filter(|previous| previous.dialer.seeds() == self.dialer.seeds())
-        {
-            self.topology.send_replace(previous.topology());
+    pub fn has_settings_of(&self, other: &Self) -> bool {
+        let cache_size = |it: &Self| it.cache_budget.as_ref().map(|budget| budget.limit);
+        self.dialer.has_settings_of(&other.dialer)
+            && self.timeout == other.timeout
+            && self.read_from == other.read_from
+            && cache_size(self) == cache_size(other)
+    }
+
+    /// Takes over what was known before a reload. The seeds may be long gone, and the first of them
+    /// may be an old primary.
+    pub fn inherit(&self, previous: &Self) {
+        let seeds = self.dialer.seeds();
+        let topology = previous.topology();
+        if seeds == previous.dialer.seeds() || seeds.contains(&topology.shards()[0].primary) {
+            self.topology.send_replace(topology);
             self.has_answered.store(previous.has_answered(), Relaxed);
         }
-        let mut discovery = Discovery::new(self.dialer.clone());
-        discovery.update_candidates(&self.topology());
+    }
+
+    /// Succeeds as soon as one node accepts the login, and lets it read.
+    pub async fn check_login(&self) -> Result<()> {
+        let check = async |node: &Address| {
+            let mut socket = self.dialer.dial(node).await?;
+            let read = call(&mut *socket, PROBE, |reply| {
+                reply.error().map(str::to_owned)
+            });
+            let error = match read.await {
+                Ok(Some(error))
+                    if matches!(ErrorKind::of(&error, node), Unauthenticated | CommandDenied) =>
+                {
+                    anyhow!(error)
+                }
+                Ok(_) => return Ok(()),
+                Err(error) => error,
+            };
+            Err(self.dialer.record_failure(node, &error))
+        };
+        let topology = self.topology();
+        let primaries = topology.shards().iter().map(|shard| &shard.primary);
+        let nodes: BTreeSet<_> = primaries.chain(self.dialer.seeds()).collect();
+        let checks = select_ok(nodes.into_iter().map(|node| Box::pin(check(node))));
+        let silent = || format!("no node accepted the login within {LOGIN_CHECK_TIMEOUT:?}");
+        timeout(LOGIN_CHECK_TIMEOUT, checks)
+            .await
+            .ok()
+            .with_context(silent)??;
+        Ok(())
+    }
+
+    /// Keeps the topology current for as long as the deployment is in use.
+    pub fn start(self: &Arc<Self>) {
+        let known = self.has_answered().then(|| self.topology());
+        let discovery = Discovery::new(self.dialer.clone(), known.as_deref());
         tokio::task::spawn_local(refresh_topology(Arc::downgrade(self), discovery));
     }
 
     /// Each node that is read, and each other that discovery has reached.
     pub fn hops(&self) -> Vec<Hop> {
         let hop_with_state = |address, role| {
-            let is_up = self.connected().contains_key(address);
+            let is_up = lock(&self.connected).contains_key(address);
             self.dialer.hop(address, if is_up { role } else { "down" })
         };
         let topology = self.topology();
@@ -103,27 +156,34 @@ impl Deployment {
         self.has_answered.store(true, Relaxed);
     }
 
+    pub fn is_responding(&self) -> bool {
+        lock(&self.last_reply_at).is_some_and(|at| at.elapsed() < MAX_SILENCE)
+    }
+
+    pub fn record_reply(&self, at: Instant) {
+        let mut latest = lock(&self.last_reply_at);
+        *latest = latest.max(Some(at));
+    }
+
     /// Call it on any sign that the topology has changed.
     pub fn request_topology_refresh(&self) {
         self.refresh_requested.notify_one();
     }
 
     pub fn on_connected(&self, node: &Address) {
-        *self.connected().entry(node.clone()).or_default() += 1;
+        *lock(&self.connected).entry(node.clone()).or_default() += 1;
     }
 
     pub fn on_disconnected(&self, node: &Address) {
-        self.connected().retain(|address, workers| {
+        lock(&self.connected).retain(|address, workers| {
             *workers -= usize::from(address == node);
             *workers > 0
         });
     }
+}
 
-    fn connected(&self) -> MutexGuard<'_, HashMap<Address, usize>> {
-        self.connected
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 async fn refresh_topology(deployment: Weak<Deployment>, mut discovery: Discovery) {

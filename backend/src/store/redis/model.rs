@@ -12,7 +12,7 @@ use inventory::format::split_key;
 
 use super::cache::{Cache, MAX_AGE};
 use super::cache_entry::CacheBudget;
-use super::pipeline::{NodeInfo, Pipeline};
+use super::pipeline::{NodeInfo, Pipeline, RoleCheck};
 use super::request::{PendingRequest, Retry};
 use crate::metrics::METRICS;
 use crate::query::Query;
@@ -62,7 +62,6 @@ impl Redis {
                 self.tracks_next = true;
                 "+OK\r\n".to_owned()
             }
-            [b"PING"] => "+PONG\r\n".to_owned(),
             [b"CLUSTER", ..] => format!("*1\r\n:{}\r\n", self.slot_map),
             _ => self.execute_on_key(&words, is_tracking),
         };
@@ -190,6 +189,7 @@ fn run(seed: u64) -> usize {
             is_replica: false,
             speaks_resp3: true,
             reads_per_fence: 0,
+            role_check: RoleCheck::Never,
         };
         Pipeline::new(node, Some(Cache::new(budget.clone(), now)))
     };

@@ -29,6 +29,19 @@ pub struct NodeInfo {
     pub speaks_resp3: bool,
     /// How many reads cost the node as much as a fence, however short its slot map.
     pub reads_per_fence: usize,
+    pub role_check: RoleCheck,
+}
+
+/// When to ask a node for its role. A standalone primary that was demoted and a replica that has
+/// lost its primary both still answer reads, with old data or none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RoleCheck {
+    /// For a Cluster primary, which redirects once it is demoted, and a node that will not say.
+    Never,
+    /// For a standalone primary that has no replica to fail over to.
+    EachHeartbeat,
+    /// This command goes ahead of the reads, so that a change closes the connection first.
+    EachFlush(&'static [u8]),
 }
 
 pub struct Pipeline {
@@ -75,9 +88,19 @@ pub enum Expected {
     FillTtl(Rc<Entry>),
     /// The fence for this many of [`Pipeline::awaiting_fence`].
     Fence(usize),
-    /// `ROLE`, to a replica.
-    SyncCheck,
+    RoleCheck,
     Heartbeat,
+}
+
+impl NodeInfo {
+    /// A Cluster node would redirect a read of another's key.
+    pub fn heartbeat(&self) -> &'static [u8] {
+        match (self.is_cluster, self.speaks_resp3) {
+            (false, _) => commands::PROBE,
+            (true, true) => commands::HELLO,
+            (true, false) => commands::PING,
+        }
+    }
 }
 
 impl Pipeline {
@@ -96,7 +119,7 @@ impl Pipeline {
         };
         if pipeline.node.is_cluster && pipeline.cache.is_some() {
             // Later fences are compared with this first slot map.
-            pipeline.check_sync();
+            pipeline.check_role();
             pipeline.push(commands::CLUSTER_SLOTS, Expected::Fence(0));
         }
         pipeline
@@ -131,11 +154,11 @@ impl Pipeline {
 
     /// Asks whether the node is alive and still has the same role.
     pub fn heartbeat(&mut self) {
-        self.check_sync();
-        match self.node.speaks_resp3 {
-            true => self.push(commands::HELLO, Expected::Heartbeat),
-            false => self.push(commands::PING, Expected::Heartbeat),
+        self.check_role();
+        if self.node.role_check == RoleCheck::EachHeartbeat {
+            self.push(commands::ROLE, Expected::RoleCheck);
         }
+        self.push(self.node.heartbeat(), Expected::Heartbeat);
     }
 
     /// Swaps the commands for every read since the last flush, and one fence for all of them, into
@@ -159,12 +182,13 @@ impl Pipeline {
         self.queued = queued;
 
         let reads = self.awaiting_fence.len() - already_awaiting;
-        if reads > 0 {
-            // `PING` would not notice a slot that has moved or a primary that was demoted.
+        if let Some((read, _)) = self.awaiting_fence.get(already_awaiting) {
+            // The slot map shows a slot that has moved. A key makes a proxy pass the fence on.
             match self.node.is_cluster {
-                true => self.push(commands::CLUSTER_SLOTS, Expected::Fence(reads)),
-                false => self.push(commands::PING, Expected::Fence(reads)),
+                true => self.write_buf.extend_from_slice(commands::CLUSTER_SLOTS),
+                false => commands::ttl(&mut self.write_buf, &read.request.query, read.sku),
             }
+            self.expected.push_back(Expected::Fence(reads));
         }
         if total > reads {
             METRICS.cache_misses.inc_by((total - reads) as u64);
@@ -176,17 +200,17 @@ impl Pipeline {
     }
 
     fn begin_read(&mut self, request: &Rc<PendingRequest>, sku: SkuIndex) -> Read {
-        self.check_sync();
+        self.check_role();
         request.buffer().outstanding += 1;
         let request = request.clone();
         Read { request, sku }
     }
 
-    /// A replica that has lost its primary still answers, with old data or none. So each flush to a
-    /// replica starts with `ROLE`, and the connection is closed if that shows it out of sync.
-    fn check_sync(&mut self) {
-        if self.node.is_replica && self.write_buf.is_empty() {
-            self.push(commands::ROLE, Expected::SyncCheck);
+    fn check_role(&mut self) {
+        if let RoleCheck::EachFlush(command) = self.node.role_check
+            && self.write_buf.is_empty()
+        {
+            self.push(command, Expected::RoleCheck);
         }
     }
 

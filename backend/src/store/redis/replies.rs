@@ -9,7 +9,8 @@ use everyhop_redis::{Address, ErrorKind, Reply, Scanner};
 use inventory::format::split_key;
 
 use super::cache_entry::Entry;
-use super::pipeline::{Expected, Pipeline, Read};
+use super::commands;
+use super::pipeline::{Expected, Pipeline, Read, RoleCheck};
 use super::records::Records;
 use super::request::Retry;
 use crate::metrics::METRICS;
@@ -17,6 +18,7 @@ use crate::store::error::StoreError;
 
 const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(1);
 const UNEXPECTED_REPLY: &str = "it sent a reply that fits no command";
+const DEMOTED: &str = "it is no longer a primary";
 const NO_TTL: &[u8] = b":-1\r\n";
 
 impl Pipeline {
@@ -40,14 +42,14 @@ impl Pipeline {
             Expected::Direct(read) => self.on_direct(&read, reply, now)?,
             Expected::Asking => {}
             Expected::FillTracking(entry) => {
-                self.disable_cache_if_rejected(reply);
+                self.check_fill_reply(&entry, reply);
                 if let (Some(cache), Some(_)) = (&mut self.cache, reply.error()) {
                     cache.abort_fill(&entry, now);
                 }
             }
             Expected::FillRecords(read, entry) => self.on_fill(&read, &entry, reply),
             Expected::FillTtl(entry) => {
-                self.disable_cache_if_rejected(reply);
+                self.check_fill_reply(&entry, reply);
                 // Redis sends the invalidation for an expired key late or never.
                 match &mut self.cache {
                     Some(cache) if reply.raw == NO_TTL => cache.commit(&entry, now),
@@ -56,15 +58,26 @@ impl Pipeline {
                 }
             }
             Expected::Fence(reads) => self.on_fence(reads, reply)?,
-            Expected::SyncCheck => ensure!(
-                is_in_sync(reply),
-                "it is no longer a replica that is in sync"
-            ),
+            Expected::RoleCheck => self.on_role(reply)?,
             Expected::Heartbeat => {
+                check_heartbeat(reply, &self.node.address)?;
                 let is_demoted = !self.node.is_replica && is_replica(reply);
-                ensure!(!is_demoted, "it is no longer a primary");
+                ensure!(!is_demoted, DEMOTED);
                 self.events.got_heartbeat = true;
             }
+        }
+        Ok(())
+    }
+
+    fn on_role(&mut self, reply: Reply) -> Result<()> {
+        if self.node.is_replica {
+            let error = "it is no longer a replica that is in sync";
+            ensure!(is_in_sync(reply), error);
+        } else {
+            ensure!(!is_replica(reply), DEMOTED);
+        }
+        if self.node.role_check == RoleCheck::EachHeartbeat && has_replicas(reply) {
+            self.node.role_check = RoleCheck::EachFlush(commands::ROLE);
         }
         Ok(())
     }
@@ -141,7 +154,7 @@ impl Pipeline {
     /// Anything unusual is retried as a direct read, which reports errors and follows redirects.
     fn on_fill(&mut self, read: &Read, entry: &Entry, reply: Reply) {
         read.log(&self.node, "got the reply");
-        self.disable_cache_if_rejected(reply);
+        self.check_fill_reply(entry, reply);
         let is_usable = reply.is_flat() && reply.pairs().all(|(_, value)| is_record(value));
         match Records::new(reply.pairs()).filter(|records| is_usable && records.count() > 0) {
             Some(records) => {
@@ -160,7 +173,7 @@ impl Pipeline {
         self.disable_cache_if_rejected(reply);
         if reply.error().is_some() {
             self.clear_cache();
-        } else if !self.node.is_cluster && reply.raw != b"+PONG\r\n" {
+        } else if !self.node.is_cluster && reply.raw[0] != b':' {
             bail!(UNEXPECTED_REPLY);
         } else if self.node.is_cluster && reply.raw != self.slot_map {
             // The first slot map is read before the first fill, so it outdates no entry.
@@ -209,6 +222,16 @@ impl Pipeline {
         }
     }
 
+    /// An error such as `BUSY` says nothing about the key, so its next fill is not put off.
+    fn check_fill_reply(&mut self, entry: &Entry, reply: Reply) {
+        self.disable_cache_if_rejected(reply);
+        if let (Some(cache), Some(error)) = (&mut self.cache, reply.error())
+            && ErrorKind::of(error, &self.node.address) == ErrorKind::Unavailable
+        {
+            cache.invalidate(&entry.sku, entry.view);
+        }
+    }
+
     /// Call it with the reply to each command that the cache needs.
     fn disable_cache_if_rejected(&mut self, reply: Reply) {
         if let Some(error) = reply.error()
@@ -225,8 +248,26 @@ fn is_record(value: &[u8]) -> bool {
     matches!(value, [b'{', .., b'}']) || matches!(value.trim_ascii(), [b'{', .., b'}'])
 }
 
-pub fn is_replica(hello: Reply) -> bool {
-    matches!(hello.value_of("role"), Some(b"replica" | b"slave"))
+/// Fails if the reply to a heartbeat shows that the node cannot serve reads now, as while it is
+/// loading or wants a password.
+pub fn check_heartbeat(reply: Reply, node: &Address) -> Result<()> {
+    if let Some(error) = reply.error() {
+        let kind = ErrorKind::of(error, node);
+        let spares_reads = matches!(kind, ErrorKind::KeyDenied | ErrorKind::OutOfSpace);
+        ensure!(spares_reads || kind.rejects_command(), "{error}");
+    }
+    Ok(())
+}
+
+/// Takes the reply to `HELLO` or to `ROLE`.
+pub fn is_replica(reply: Reply) -> bool {
+    let role = reply.value_of("role").or_else(|| reply.strings().next());
+    matches!(role, Some(b"replica" | b"slave"))
+}
+
+/// The strings of a primary's `ROLE` are its role, and then three for each replica.
+pub fn has_replicas(role: Reply) -> bool {
+    role.strings().len() > 1
 }
 
 /// The strings of a replica's `ROLE` are its role, its primary's host and its replication state.
@@ -244,7 +285,7 @@ pub fn warn_cache_disabled(node: &Address, error: &str) {
         tracing::warn!(
             %node,
             error,
-            "Redis refuses what the cache needs, so every read is direct; allow HELLO, PING, HGETALL, PTTL, \
+            "Redis refuses what the cache needs, so every read is direct; allow HELLO, ROLE, HGETALL, PTTL, \
              CLIENT TRACKING and CLIENT CACHING, or set --cache-size 0"
         );
     });

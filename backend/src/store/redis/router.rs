@@ -6,7 +6,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use everyhop_redis::{Address, Topology};
+use everyhop_redis::{Address, CONNECT_TIMEOUT, Topology};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
@@ -17,6 +17,7 @@ use super::request::PendingRequest;
 use crate::query::Query;
 
 const DEADLINE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+const CONNECTED_CHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// A node that only a redirect has named is forgotten once it has been down for this long.
 const REDIRECT_TARGET_TIMEOUT: Duration = Duration::from_secs(5);
 /// Pessimistic, until the first answers correct it.
@@ -64,6 +65,14 @@ impl Router {
         router.set_topology(topology);
         spawn_local(Self::follow_topology(Rc::downgrade(&router), topologies));
         router
+    }
+
+    /// Waits until every shard can be read, or an attempt to connect has had its time.
+    pub async fn wait_until_connected(&self) {
+        let deadline = Instant::now() + CONNECT_TIMEOUT;
+        while !self.shards().is_connected() && Instant::now() < deadline {
+            sleep(CONNECTED_CHECK_INTERVAL).await;
+        }
     }
 
     pub(super) fn shards(&self) -> Ref<'_, ShardMap> {
@@ -156,6 +165,12 @@ impl ShardMap {
     #[inline]
     pub fn of(&self, sku: &[u8]) -> Option<&ShardNodes> {
         self.shards.get(self.topology.shard_of(sku)?)
+    }
+
+    /// A Cluster's seed is not enough, though it passes for a standalone primary until discovery ends.
+    fn is_connected(&self) -> bool {
+        let mut readers = self.shards.iter().map(ShardNodes::choose_reader);
+        readers.all(|node| node.is_up() && node.is_up_in_cluster() == self.topology.is_cluster())
     }
 }
 

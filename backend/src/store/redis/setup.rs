@@ -3,14 +3,27 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use everyhop_redis::{Address, ErrorKind, Reply, Socket, call, require, try_call};
 use redis::cmd;
 
 use super::cache::Cache;
+use super::commands::{CLUSTER_SLOTS, HELLO, PING, PROBE, ROLE};
 use super::deployment::{Deployment, ReadFrom};
-use super::pipeline::{NodeInfo, Pipeline};
-use super::replies::{is_in_sync, is_replica, warn_cache_disabled};
+use super::pipeline::{NodeInfo, Pipeline, RoleCheck};
+use super::replies::{check_heartbeat, has_replicas, is_in_sync, is_replica, warn_cache_disabled};
+
+/// What the reply to `ROLE` says.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    LonePrimary,
+    PrimaryWithReplicas,
+    ReplicaInSync,
+    ReplicaOutOfSync,
+    Denied,
+    /// Redis Enterprise and proxies lack the command.
+    Unsupported,
+}
 
 /// Succeeds only for a node that may be read now.
 pub async fn set_up(
@@ -18,10 +31,13 @@ pub async fn set_up(
     address: &Address,
     deployment: &Deployment,
 ) -> Result<Pipeline> {
-    let node = call(socket, cmd("HELLO").arg(3), |hello| {
-        node_info(hello, address)
-    })
-    .await?;
+    let mut node = call(socket, HELLO, |hello| node_info(hello, address)).await?;
+    if !node.speaks_resp3 {
+        node.is_cluster = call(socket, CLUSTER_SLOTS, |slots| slots.error().is_none()).await?;
+    }
+    let role = call(socket, ROLE, |role| parse_role(role, address)).await??;
+    node.is_replica |= matches!(role, Role::ReplicaInSync | Role::ReplicaOutOfSync);
+    node.role_check = role_check(&node, role, deployment);
     if node.is_replica {
         ensure!(
             deployment.read_from == ReadFrom::Nearest,
@@ -29,28 +45,22 @@ pub async fn set_up(
         );
         require(socket, &cmd("ROLE")).await?;
         ensure!(
-            call(socket, &cmd("ROLE"), is_in_sync).await?,
+            role == Role::ReplicaInSync,
             "it is a replica that is not in sync with its primary"
         );
         if node.is_cluster {
             require(socket, &cmd("READONLY")).await?;
         }
     }
-    // This is where a node that is loading, or wants a password, says so.
-    let mut cache_error = try_call(socket, &cmd("PING")).await?;
-    if let Some(error) = &cache_error {
-        ensure!(ErrorKind::of(error, address).rejects_command(), "{error}");
-    }
+    // `HELLO` and `ROLE` succeed on a node that is still loading.
+    let probe = if node.is_cluster { PING } else { PROBE };
+    call(socket, probe, |reply| check_heartbeat(reply, address)).await??;
+
     let Some(budget) = &deployment.cache_budget else {
         return Ok(Pipeline::new(node, None));
     };
-    if !node.speaks_resp3 {
-        cache_error = Some("it does not speak RESP3".to_owned());
-    } else if cache_error.is_none() {
-        cache_error = try_call(socket, cmd("CLIENT").arg(&["TRACKING", "ON", "OPTIN"])).await?;
-    }
-    if let Some(error) = cache_error {
-        warn_cache_disabled(address, &error);
+    if let Some(reason) = enable_tracking(socket, &node, role).await? {
+        warn_cache_disabled(address, &reason);
         return Ok(Pipeline::new(node, None));
     }
     let cache = Cache::new(budget.clone(), Instant::now());
@@ -67,5 +77,52 @@ fn node_info(hello: Reply, address: &Address) -> NodeInfo {
         speaks_resp3: hello.raw[0] == b'%',
         // Redis walks all 16,384 slots for each `CLUSTER SLOTS`. Valkey caches the reply.
         reads_per_fence: if is_cluster && is_redis { 8 } else { 0 },
+        role_check: RoleCheck::Never,
+    }
+}
+
+fn parse_role(reply: Reply, address: &Address) -> Result<Role> {
+    Ok(match reply.error() {
+        Some(error) => match ErrorKind::of(error, address) {
+            ErrorKind::Unavailable | ErrorKind::Unauthenticated => bail!("{error}"),
+            ErrorKind::CommandDenied => Role::Denied,
+            _ => Role::Unsupported,
+        },
+        None if is_in_sync(reply) => Role::ReplicaInSync,
+        None if is_replica(reply) => Role::ReplicaOutOfSync,
+        None if has_replicas(reply) => Role::PrimaryWithReplicas,
+        None => Role::LonePrimary,
+    })
+}
+
+fn role_check(node: &NodeInfo, role: Role, deployment: &Deployment) -> RoleCheck {
+    match role {
+        _ if node.is_cluster && !node.is_replica => RoleCheck::Never,
+        Role::LonePrimary if deployment.dialer.seeds().len() == 1 => RoleCheck::EachHeartbeat,
+        Role::Denied | Role::Unsupported if node.speaks_resp3 => RoleCheck::EachFlush(HELLO),
+        Role::Denied | Role::Unsupported => RoleCheck::Never,
+        _ => RoleCheck::EachFlush(ROLE),
+    }
+}
+
+/// Returns the reason if this node cannot be cached.
+async fn enable_tracking(
+    socket: &mut dyn Socket,
+    node: &NodeInfo,
+    role: Role,
+) -> Result<Option<String>> {
+    if !node.speaks_resp3 {
+        return Ok(Some("it does not speak RESP3".into()));
+    }
+    if role == Role::Unsupported && !node.is_cluster {
+        let reason =
+            "it lacks ROLE, so it may be a proxy for several shards, which one fence cannot cover";
+        return Ok(Some(reason.into()));
+    }
+    match try_call(socket, cmd("CLIENT").arg(&["TRACKING", "ON", "OPTIN"])).await? {
+        Some(error) if ErrorKind::of(&error, &node.address) == ErrorKind::Unavailable => {
+            bail!(error)
+        }
+        refusal => Ok(refusal),
     }
 }

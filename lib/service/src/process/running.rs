@@ -116,7 +116,7 @@ impl<S: Server> Running<S> {
             tokio::select! {
                 _ = signals.terminate.recv() => break (self.process.drain_delay, self.process.drain_timeout),
                 _ = signals.interrupt.recv() => break (Duration::ZERO, INTERRUPT_DRAIN_TIMEOUT),
-                scope = next_reload(&self.certs, &mut signals.hangup) => self.reload(scope).await,
+                scope = next_reload(&*self.server, &self.certs, &mut signals.hangup) => self.reload(scope).await,
                 _ = signals.user2.recv(), if successor.is_empty() => {
                     let sockets = self.listeners.all().map(|bound| bound.socket.clone());
                     successor.spawn_local(replace::start_successor(sockets.collect()));
@@ -275,7 +275,7 @@ impl<S: Server> Running<S> {
         loop {
             tokio::select! {
                 _ = &mut end => return,
-                scope = next_reload(&self.certs, hangup) => self.reload(scope).await,
+                scope = next_reload(&*self.server, &self.certs, hangup) => self.reload(scope).await,
             }
         }
     }
@@ -285,9 +285,10 @@ fn restart_only(args: &ProcessArgs) -> impl PartialEq {
     (args.threads, args.log_level, &args.statsd)
 }
 
-async fn next_reload(certs: &CertLoader, hangup: &mut Signal) -> ReloadScope {
+async fn next_reload(server: &impl Server, certs: &CertLoader, hangup: &mut Signal) -> ReloadScope {
     tokio::select! {
         _ = hangup.recv() => ReloadScope::Everything,
+        () = server.reload_due() => ReloadScope::Everything,
         scope = until_due(certs) => scope,
     }
 }

@@ -42,6 +42,7 @@ spec:
             - --target-ca=/run/everyhop/proxy-client/ca.crt
             - --target-cert=/run/everyhop/proxy-client/tls.crt
             - --target-key=/run/everyhop/proxy-client/tls.key
+            - --warm-connections=8
             - --health-path=/readyz/store
             - --health-interval=2s
             # Time for the cluster's balancer to notice that a pod is leaving.

@@ -114,6 +114,7 @@ impl Opening<'_> {
             [] => DialMode::Plain,
             _ => DialMode::PlainClientFirst,
         };
+        self.admission.finish()?;
         Ok((TrustWatch::default(), self.connect(route, mode).await?))
     }
 
@@ -124,7 +125,7 @@ impl Opening<'_> {
         route: &Route,
         tls: &ServerTls,
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
-        self.admission.wait_for_limiter().await?;
+        self.admission.wait_for_limiter(self.client).await?;
         let offer = self
             .hello
             .as_ref()
@@ -134,9 +135,9 @@ impl Opening<'_> {
         let (chosen, upstream) = if config.args.send_proxy_protocol {
             let began = Instant::now();
             let chosen = (route.group).alpn_choice(self.client.address, &offer, self.warm_pools);
-            let chosen = chosen.await?;
+            let chosen = self.admission.before_handshake(self.client, chosen).await;
             self.record_connect_time(began);
-            (chosen, None)
+            (chosen??, None)
         } else {
             let upstream = self.connect(route, DialMode::TlsOffering(&offer)).await?;
             (upstream.stream.alpn().map(<[u8]>::to_vec), Some(upstream))
@@ -160,7 +161,7 @@ impl Opening<'_> {
         tls: &ServerTls,
         alpn: &[Vec<u8>],
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
-        self.admission.wait_for_limiter().await?;
+        self.admission.wait_for_limiter(self.client).await?;
         let trust = self.handshake(route, tls, alpn.to_vec()).await?;
         let target = self.connect(route, DialMode::Plain).await?;
         // The group outlives a reload, and its targets may no longer be meant for plaintext.
@@ -190,7 +191,7 @@ impl Opening<'_> {
         &mut self,
         route: &Route,
         mode: DialMode<'_>,
-    ) -> Result<TargetConnection, GroupError> {
+    ) -> Result<TargetConnection, Outcome> {
         let began = Instant::now();
         let proxy_header = match route.group.config.load().args.send_proxy_protocol {
             true => self.proxy_header(),
@@ -200,12 +201,21 @@ impl Opening<'_> {
             proxy_header: &proxy_header,
             mode,
         };
-        let result = route
-            .group
-            .connect(self.client.address, options, self.warm_pools)
-            .await;
+        let client = &*self.client;
+        let connect = (route.group).connect(client.address, options, self.warm_pools);
+        let result = match mode {
+            DialMode::TlsOffering(_) => self.admission.before_handshake(client, connect).await,
+            // A client that may have sent data is served though it has gone, as a log sender expects.
+            _ if self.hello.is_none() || client.stream.is_tls() => Ok(connect.await),
+            // Passthrough relays even a hello that a FIN follows.
+            _ => tokio::select! {
+                biased;
+                () = client.stream.peer_reset() => Err(Refusal::Left),
+                connected = connect => Ok(connected),
+            },
+        };
         self.record_connect_time(began);
-        result
+        Ok(result??)
     }
 
     fn record_connect_time(&mut self, began: Instant) {

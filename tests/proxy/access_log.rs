@@ -23,7 +23,7 @@ fn a_line_tells_the_whole_story_of_both_hops() {
         stream.send(&request.repeat(10))?;
         echo(stream)
     });
-    let flags = format!("--client-ca {} --warm-connections 0", rig.pki.ca);
+    let flags = format!("--client-ca {}", rig.pki.ca);
     let proxy = rig.proxy(target.addr(), &flags);
     let client = rig.client().alpn(&["h2"]).identity(&rig.pki.issue("shop"));
     for (count, resumed) in [(1, false), (2, true)] {

@@ -11,7 +11,7 @@ use crate::rig::{Mode, Rig, assert_mentions, is_served, resumes};
 fn metrics_count_connections_bytes_and_handshakes() {
     let rig = Rig::reencrypt();
     let target = rig.target(echo);
-    let proxy = rig.proxy(target.addr(), "--warm-connections 0");
+    let proxy = rig.proxy(target.addr(), "");
     let mut open = rig.connect(&proxy);
     assert!(open.echoes() && open.echoes());
     assert!(is_served(&rig.client().tls12(), proxy.addr()));

@@ -72,7 +72,7 @@ fn many_different_offers_each_get_their_own_protocol() {
     let names: Vec<&str> = names.iter().map(String::as_str).collect();
     let rig = Rig::reencrypt();
     let target = target(&rig, &names);
-    let proxy = rig.proxy(target.addr(), "--threads 1");
+    let proxy = rig.proxy(target.addr(), "--threads 1 --warm-connections 8");
     for name in names.repeat(6) {
         assert_eq!(agreed(offer(&rig, &proxy, &[name]).unwrap()), name);
     }

@@ -87,7 +87,7 @@ fn a_client_never_notices_targets_that_fail_before_its_first_byte() {
 fn a_removed_target_gets_no_new_connection_and_keeps_its_open_ones() {
     for rig in Rig::each_mode() {
         let (removed, kept) = (rig.tagged_target('r'), rig.tagged_target('k'));
-        let proxy = rig.balancer(&[&removed], "--threads 2");
+        let proxy = rig.balancer(&[&removed], "--threads 2 --warm-connections 8");
         // Enough to leave warm connections waiting, in `reencrypt`.
         assert_eq!(rig.tags(&proxy, 10), "r".repeat(10));
         let mut open = rig.connect(&proxy);

@@ -13,6 +13,7 @@ mod hello;
 mod lifecycle;
 mod limits;
 mod other_servers;
+mod overload;
 mod proxy_protocol;
 mod relay;
 mod reload;

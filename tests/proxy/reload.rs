@@ -168,7 +168,10 @@ fn a_handshake_that_straddles_the_end_of_offload_sends_no_plaintext() {
 fn a_changed_target_ca_discards_sessions_and_warm_connections() {
     let (rig, other) = (Rig::reencrypt(), Pki::new());
     let target = rig.target(echo);
-    let proxy = rig.proxy(target.addr(), "--threads 1 --health-check none");
+    let proxy = rig.proxy(
+        target.addr(),
+        "--threads 1 --health-check none --warm-connections 8",
+    );
     (0..20).for_each(|_| assert!(is_served(&rig.client(), proxy.addr())));
     rig.pki.folder.copy("ca.pem", &other.ca);
     proxy.reload();

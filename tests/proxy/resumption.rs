@@ -99,7 +99,7 @@ fn targets_that_share_a_name_each_resume_their_own_sessions() {
             stream.send(&request)
         })
     });
-    let flags = "--target-name localhost --warm-connections 0";
+    let flags = "--target-name localhost";
     let proxy = rig.balancer(&targets.each_ref(), flags);
     for expected in [
         HandshakeKind::Full,

@@ -11,7 +11,7 @@ use harness::{Peer, Server, Target, connect, echo, wait_until};
 use crate::proxy_protocol::receive_header;
 use crate::rig::{Rig, answer_with, ask};
 
-const FLAGS: &str = "--threads 1 --health-check none";
+const FLAGS: &str = "--threads 1 --health-check none --warm-connections 8";
 const USED: &str = r#"everyhop_proxy_warm_connections_total{result="used"}"#;
 
 /// Repeats `visit` until several warm connections have served it.
@@ -75,10 +75,10 @@ fn a_waiting_connection_that_the_target_closes_is_never_used() {
 }
 
 #[test]
-fn each_client_costs_one_target_connection_when_warming_is_off_or_ruled_out() {
+fn each_client_costs_one_target_connection_by_default_and_with_a_proxy_header() {
     let rig = Rig::reencrypt();
     let target = rig.target(echo);
-    let proxy = rig.proxy(target.addr(), &format!("{FLAGS} --warm-connections 0"));
+    let proxy = rig.proxy(target.addr(), "--threads 1 --health-check none");
     (0..20).for_each(|_| assert!(rig.connect(&proxy).echoes()));
     assert_eq!(target.accepted(), 20);
 

@@ -62,7 +62,7 @@ pub struct StackOptions {
     /// The backend's cache; 0 turns it off [default: the backend's]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub cache_size: Option<String>,
-    /// Connections that the proxy opens ahead of need; 0 turns them off [default: the proxy's]
+    /// Connections that the proxy opens ahead of need; 0 turns them off [default: 8]
     #[arg(long, value_name = "N")]
     pub warm_connections: Option<usize>,
 

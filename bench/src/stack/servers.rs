@@ -132,9 +132,9 @@ impl Stack {
                     .flag("--target-cert", self.certs.cert("proxy-client"))
                     .flag("--target-key", self.certs.key("proxy-client"));
             }
-            if let Some(count) = self.options.stack.warm_connections {
-                command.flag("--warm-connections", count.to_string());
-            }
+            // As in the shipped configurations.
+            let warm = self.options.stack.warm_connections.unwrap_or(8);
+            command.flag("--warm-connections", warm.to_string());
         }
         let title = format!("the {} proxy", name(&mode));
         let cpus = self.affinity.proxy.clone();

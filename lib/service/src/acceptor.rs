@@ -103,10 +103,10 @@ impl Acceptor {
             .read_proxy_header(client, &self.trusted_proxies)
             .await?;
         let Some(tls) = &self.tls else {
-            return Ok(TrustWatch::default());
+            return admission.finish().map(|()| TrustWatch::default());
         };
         let hello = admission.read_hello(client).await?;
-        admission.wait_for_limiter().await?;
+        admission.wait_for_limiter(client).await?;
         let alpn = alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
         admission
             .handshake(client, tls, &hello, alpn, counter)

@@ -27,7 +27,7 @@ use crate::telemetry::hops::{self, Direction, HandshakeCounter, Report};
 use crate::telemetry::metrics;
 
 /// The name of its listener.
-pub(crate) const NAME: &str = "admin";
+pub(crate) const NAME: &str = crate::client::ADMIN_LISTENER;
 const MAX_CONNECTIONS: usize = 64;
 /// Longer than the usual scrape intervals, so that Prometheus keeps its connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);

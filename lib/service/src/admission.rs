@@ -1,6 +1,6 @@
 //! The steps from accepting a client to the end of its handshake, for every listener.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::io;
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ use tracing::debug;
 use transport::hello::{self, ClientHello};
 use transport::{ServerTls, TrustWatch, limiter, proxy_protocol};
 
-use crate::client::Client;
+use crate::client::{ADMIN_LISTENER, Client};
+use crate::fairness::Evictable;
 use crate::telemetry::hops::HandshakeCounter;
 use crate::telemetry::metrics::{GaugeGuard, HANDSHAKES_SHED, HANDSHAKES_WAITING};
 
@@ -24,6 +25,8 @@ static BUFFER_BUDGET: Semaphore = Semaphore::const_new(32 << 20);
 pub struct Admission {
     deadline: Instant,
     buffered: Vec<SemaphorePermit<'static>>,
+    /// Absent for the admin endpoint, whose clients are outside `--max-connections`.
+    evictable: Option<Evictable>,
 }
 
 /// Why a client never got as far as its first application byte.
@@ -49,6 +52,10 @@ pub enum Refusal {
     QueueFull,
     #[error("large hellos and PROXY headers already take all of their 32 MiB")]
     BufferBudget,
+    #[error("at --max-connections, an address with fewer connections took this handshake's place")]
+    Evicted,
+    #[error("the client left while it waited for its handshake")]
+    Left,
     #[error("the client {}", certs::explain_io(.0, "--client-ca", None))]
     Handshake(#[from] io::Error),
 }
@@ -62,7 +69,8 @@ impl Refusal {
             Self::NotTls => "not_tls",
             Self::HelloTooLarge => "hello_too_large",
             Self::Timeout => "handshake_timeout",
-            Self::QueueFull | Self::BufferBudget => "shed",
+            Self::QueueFull | Self::BufferBudget | Self::Evicted => "shed",
+            Self::Left => "client_left",
             Self::Handshake(_) => "client_tls_error",
         }
     }
@@ -74,6 +82,8 @@ impl Admission {
         Self {
             deadline: (client.accepted + handshake_timeout).into(),
             buffered: Vec::new(),
+            evictable: (client.listener.name != ADMIN_LISTENER)
+                .then(|| Evictable::new(client.address.ip())),
         }
     }
 
@@ -133,15 +143,38 @@ impl Admission {
     }
 
     /// Waits until the handshake limiter lets this client begin.
-    pub async fn wait_for_limiter(&self) -> Result<(), Refusal> {
+    pub async fn wait_for_limiter(&mut self, client: &Client) -> Result<(), Refusal> {
         let _waiting = GaugeGuard::new(&HANDSHAKES_WAITING);
-        let queued = self.in_time(limiter::wait_in_queue()).await?;
-        queued.map_err(|limiter::QueueFull| shed(Refusal::QueueFull))
+        let queued = timeout_at(self.deadline, limiter::wait_in_queue());
+        let queued = self.before_handshake(client, queued).await?;
+        (queued.map_err(|_| Refusal::Timeout)?)
+            .map_err(|limiter::QueueFull| shed(Refusal::QueueFull))
+    }
+
+    /// Does work for a client that waits for its ServerHello, unless it leaves or is evicted.
+    pub async fn before_handshake<T>(
+        &mut self,
+        client: &Client,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Refusal> {
+        tokio::select! {
+            biased;
+            () = client.stream.peer_closed() => Err(Refusal::Left),
+            done = self.unless_evicted(work) => done,
+        }
+    }
+
+    /// From here on, the connection counts as established and is never evicted.
+    pub fn finish(&mut self) -> Result<(), Refusal> {
+        match self.evictable.take().is_none_or(Evictable::finish) {
+            true => Ok(()),
+            false => Err(shed(Refusal::Evicted)),
+        }
     }
 
     /// Agrees on the first of `alpn` that the client offers.
     pub async fn handshake(
-        &self,
+        &mut self,
         client: &mut Client,
         tls: &ServerTls,
         hello: &ClientHello,
@@ -151,6 +184,7 @@ impl Admission {
         let trust = self
             .in_time(tls.accept(&mut client.stream, hello, alpn))
             .await??;
+        self.finish()?;
         counter.record(&client.stream);
         debug!(
             client = %client.address,
@@ -174,8 +208,23 @@ impl Admission {
         Ok(())
     }
 
-    async fn in_time<T>(&self, step: impl Future<Output = T>) -> Result<T, Refusal> {
-        (timeout_at(self.deadline, step).await).map_err(|_| Refusal::Timeout)
+    async fn in_time<T>(&mut self, step: impl Future<Output = T>) -> Result<T, Refusal> {
+        let step = self.unless_evicted(timeout_at(self.deadline, step)).await?;
+        step.map_err(|_| Refusal::Timeout)
+    }
+
+    async fn unless_evicted<T>(&mut self, step: impl Future<Output = T>) -> Result<T, Refusal> {
+        let evicted = async {
+            match &mut self.evictable {
+                Some(evictable) => evictable.evicted().await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = evicted => Err(shed(Refusal::Evicted)),
+            done = step => Ok(done),
+        }
     }
 }
 

@@ -6,6 +6,8 @@ use std::time::Instant;
 
 use transport::{Stream, proxy_protocol};
 
+pub(crate) const ADMIN_LISTENER: &str = "admin";
+
 pub struct Client {
     pub stream: Stream,
     pub listener: Arc<ListenerId>,

@@ -8,6 +8,7 @@ mod admin;
 mod admission;
 pub mod change;
 mod client;
+mod fairness;
 pub mod fetch;
 pub mod html;
 mod phase;

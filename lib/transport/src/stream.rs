@@ -15,7 +15,7 @@ use rustix::net::SendFlags;
 use rustls::pki_types::CertificateDer;
 use rustls::{CommonState, NamedGroup};
 use socket2::SockRef;
-use tokio::io::AsyncWrite;
+use tokio::io::{AsyncWrite, Interest};
 use tokio::net::TcpStream;
 
 use crate::buffers::{MAX_READ, Output, with_input, with_output};
@@ -231,6 +231,23 @@ impl Stream {
     pub fn poll_truncate(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         Poll::Ready(SockRef::from(&self.socket).shutdown(Shutdown::Write))
+    }
+
+    /// Completes when the peer has reset the connection. It reads nothing.
+    pub async fn peer_reset(&self) {
+        let _ = self.socket().ready(Interest::ERROR).await;
+    }
+
+    /// The same, and on Linux also when the peer has stopped sending.
+    pub async fn peer_closed(&self) {
+        // The socket is not registered for urgent data, so only its FIN satisfies this interest.
+        #[cfg(target_os = "linux")]
+        let _ = self
+            .socket()
+            .ready(Interest::ERROR | Interest::PRIORITY)
+            .await;
+        #[cfg(not(target_os = "linux"))]
+        self.peer_reset().await;
     }
 
     /// Makes the close a reset, which no peer can take for a complete stream. A reset discards

@@ -115,7 +115,7 @@ pub(crate) struct GroupArgs {
     pub(crate) connect_timeout: Duration,
 
     /// The most connections that a worker opens ahead of need to each target (reencrypt)
-    #[arg(long, value_name = "N", default_value = "8", value_parser = value_parser!(u16).range(..=256))]
+    #[arg(long, value_name = "N", default_value = "0", value_parser = value_parser!(u16).range(..=256))]
     pub(crate) warm_connections: u16,
 
     /// Time for a new or recovered target to reach its full weight

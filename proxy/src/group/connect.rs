@@ -14,6 +14,11 @@ use super::target::{DialError, DialMode, DialOptions, Target, TargetGuard};
 use super::warm::WarmPools;
 use crate::metrics::{EJECTIONS, TARGET_ERRORS};
 
+/// The most targets that are tried for one client.
+const MAX_ATTEMPTS: usize = 10;
+/// No attempt begins after this many times `--connect-timeout`.
+const MAX_TIMEOUTS: u32 = 3;
+
 pub(crate) struct TargetConnection {
     pub(crate) stream: Stream,
     pub(crate) trust: TrustWatch,
@@ -42,7 +47,11 @@ impl Group {
         let config = self.config.load_full();
         let mut tried = Vec::new();
         let mut last_error = None;
-        while let Some(target) = self.pick(&config, client.ip(), &tried) {
+        let last_start = Instant::now() + config.args.connect_timeout * MAX_TIMEOUTS;
+        while tried.len() < MAX_ATTEMPTS
+            && Instant::now() < last_start
+            && let Some(target) = self.pick(&config, client.ip(), &tried)
+        {
             let warm = match options.mode {
                 DialMode::TlsOffering(alpn) if options.proxy_header.is_empty() => {
                     warm_pools.take(&target, alpn)

@@ -44,7 +44,7 @@ pub(super) struct Bound {
 /// A connection that belongs to no worker yet.
 pub(super) struct Accepted {
     socket: socket2::Socket,
-    address: SocketAddr,
+    pub(super) address: SocketAddr,
     listener: Arc<ListenerId>,
 }
 

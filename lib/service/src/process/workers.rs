@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
 use super::listeners::Accepted;
+use crate::fairness::{self, AddressPermit};
 use crate::server::Server;
 use crate::telemetry::metrics::{CONNECTIONS_LIMIT, CONNECTIONS_OPEN, CONNECTIONS_REFUSED};
 
@@ -30,8 +31,11 @@ struct Worker {
     open: Arc<AtomicUsize>,
 }
 
-/// Counts one connection against its worker, and so against the limit.
-struct ConnectionPermit(Arc<AtomicUsize>);
+/// Counts one connection against its worker and its address, and so against the limit.
+struct ConnectionPermit {
+    worker: Arc<AtomicUsize>,
+    _address: AddressPermit,
+}
 
 impl Workers {
     pub(super) fn start<S: Server>(server: &Arc<S>, threads: usize) -> Result<Arc<Self>> {
@@ -53,7 +57,8 @@ impl Workers {
         let descriptors = descriptor_limit().min(u32::MAX.into());
         // Reloads, health checks, Redis and the admin endpoint need some too.
         let reserve = (descriptors / 16).clamp(32, 4096) + 8 * self.workers.len() as u64;
-        let allowed = (descriptors.saturating_sub(reserve) / descriptors_per_client).max(1);
+        let clients = descriptors.saturating_sub(reserve) / descriptors_per_client;
+        let allowed = clients.max(2) - fairness::reserve(clients as usize) as u64;
         let limit = configured.map_or(allowed, u64::from);
         self.max_connections.store(limit as usize, Relaxed);
         CONNECTIONS_LIMIT.set(limit as i64);
@@ -67,14 +72,15 @@ impl Workers {
     pub(super) fn assign(&self, accepted: Accepted) {
         let limit = self.max_connections.load(Relaxed);
         let least_loaded = self.workers.iter().min_by_key(|it| it.open.load(Relaxed));
-        let Some(worker) = least_loaded.filter(|_| self.open_connections() < limit) else {
+        let permit = AddressPermit::acquire(accepted.address.ip(), self.open_connections(), limit);
+        let Some((worker, permit)) = least_loaded.zip(permit) else {
             if (self.refused.fetch_add(1, Relaxed)).is_multiple_of(REFUSALS_PER_WARNING) {
                 tracing::warn!(limit, "refusing clients at --max-connections");
             }
             CONNECTIONS_REFUSED.inc();
             return accepted.reset();
         };
-        let _ = (worker.queue).send((accepted, ConnectionPermit::new(&worker.open)));
+        let _ = (worker.queue).send((accepted, ConnectionPermit::new(&worker.open, permit)));
     }
 }
 
@@ -113,16 +119,19 @@ impl Worker {
 }
 
 impl ConnectionPermit {
-    fn new(open: &Arc<AtomicUsize>) -> Self {
+    fn new(open: &Arc<AtomicUsize>, address: AddressPermit) -> Self {
         CONNECTIONS_OPEN.inc();
         open.fetch_add(1, Relaxed);
-        Self(open.clone())
+        Self {
+            worker: open.clone(),
+            _address: address,
+        }
     }
 }
 
 impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        self.worker.fetch_sub(1, Relaxed);
         CONNECTIONS_OPEN.dec();
     }
 }

@@ -1,0 +1,197 @@
+//! Keeps one address from locking out the others at `--max-connections`.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::oneshot;
+
+/// An address with fewer connections than this may use the reserve.
+const FEW_CONNECTIONS: usize = 8;
+
+static TABLE: LazyLock<Mutex<Table>> = LazyLock::new(Mutex::default);
+
+/// An IPv4 address, or the /64 of an IPv6 one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Source(u64);
+
+#[derive(Default)]
+struct Table {
+    open: HashMap<Source, usize>,
+    /// Oldest first. Dropping a sender evicts its handshake.
+    unfinished: HashMap<Source, BTreeMap<u64, oneshot::Sender<()>>>,
+    by_unfinished_count: BTreeSet<(usize, Source)>,
+    next_id: u64,
+}
+
+/// Counts one connection against its address.
+pub(crate) struct AddressPermit(Source);
+
+/// A handshake that may be evicted for as long as this lives.
+pub(crate) struct Evictable {
+    source: Source,
+    id: u64,
+    evicted: oneshot::Receiver<()>,
+}
+
+/// How many connections may be open beyond `limit`, for addresses that have few.
+pub(crate) fn reserve(limit: usize) -> usize {
+    (limit / 16).clamp(1, 256)
+}
+
+impl AddressPermit {
+    /// `open` is the count of all connections. At the limit, this may evict a handshake.
+    pub(crate) fn acquire(address: IpAddr, open: usize, limit: usize) -> Option<Self> {
+        let source = Source::of(address);
+        table().admit(source, open, limit).then(|| Self(source))
+    }
+}
+
+impl Drop for AddressPermit {
+    fn drop(&mut self) {
+        table().release(self.0);
+    }
+}
+
+impl Evictable {
+    pub(crate) fn new(address: IpAddr) -> Self {
+        let source = Source::of(address);
+        let (id, evicted) = table().begin_handshake(source);
+        Self {
+            source,
+            id,
+            evicted,
+        }
+    }
+
+    /// Must not be called again once it has completed.
+    pub(crate) async fn evicted(&mut self) {
+        let _ = (&mut self.evicted).await;
+    }
+
+    /// False if it was evicted first.
+    pub(crate) fn finish(self) -> bool {
+        table().end_handshake(self.source, self.id)
+    }
+}
+
+impl Drop for Evictable {
+    fn drop(&mut self) {
+        table().end_handshake(self.source, self.id);
+    }
+}
+
+impl Table {
+    fn admit(&mut self, source: Source, open: usize, limit: usize) -> bool {
+        let own = self.open.get(&source).copied().unwrap_or(0);
+        let has_few = own < FEW_CONNECTIONS.min(limit.div_ceil(2));
+        let is_admitted =
+            open < limit || self.evict_for(own) || (has_few && open < limit + reserve(limit));
+        if is_admitted {
+            self.open.insert(source, own + 1);
+        }
+        is_admitted
+    }
+
+    /// Evicts the oldest handshake of the address that has most, if they outnumber the newcomer's
+    /// `own` connections. So an address that holds many connections evicts nobody.
+    fn evict_for(&mut self, own: usize) -> bool {
+        let most = self.by_unfinished_count.last().copied();
+        let Some((_, source)) = most.filter(|(count, _)| *count > own) else {
+            return false;
+        };
+        let oldest = self.unfinished[&source].keys().next().copied();
+        oldest.is_some_and(|id| self.end_handshake(source, id))
+    }
+
+    fn release(&mut self, source: Source) {
+        match self.open.get_mut(&source) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = self.open.remove(&source),
+        }
+    }
+
+    fn begin_handshake(&mut self, source: Source) -> (u64, oneshot::Receiver<()>) {
+        let (sender, evicted) = oneshot::channel();
+        self.next_id += 1;
+        let handshakes = self.unfinished.entry(source).or_default();
+        self.by_unfinished_count.remove(&(handshakes.len(), source));
+        handshakes.insert(self.next_id, sender);
+        self.by_unfinished_count.insert((handshakes.len(), source));
+        (self.next_id, evicted)
+    }
+
+    /// False if it has ended already.
+    fn end_handshake(&mut self, source: Source, id: u64) -> bool {
+        let handshakes = self.unfinished.get_mut(&source);
+        let Some(left) = handshakes.and_then(|it| it.remove(&id).map(|_| it.len())) else {
+            return false;
+        };
+        self.by_unfinished_count.remove(&(left + 1, source));
+        match left {
+            0 => _ = self.unfinished.remove(&source),
+            _ => _ = self.by_unfinished_count.insert((left, source)),
+        }
+        true
+    }
+}
+
+impl Source {
+    fn of(address: IpAddr) -> Self {
+        Self(match address {
+            // As a prefix, this lies in the reserved ::/8.
+            IpAddr::V4(v4) => v4.to_ipv6_mapped().to_bits() as u64,
+            IpAddr::V6(v6) => (v6.to_bits() >> 64) as u64,
+        })
+    }
+}
+
+fn table() -> MutexGuard<'static, Table> {
+    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn an_ipv6_client_is_its_64() {
+        let source = |text: &str| Source::of(text.parse().unwrap());
+        assert_eq!(source("2001:db8::1"), source("2001:db8::ffff:2"));
+        assert_ne!(source("2001:db8::1"), source("2001:db8:0:1::1"));
+        assert_ne!(source("192.0.2.1"), source("192.0.2.2"));
+    }
+
+    proptest! {
+        #![proptest_config(seed::proptest(64))]
+        #[test]
+        fn one_address_never_locks_out_or_evicts_another(
+            limit in 1..40usize,
+            finishes in prop::collection::vec(any::<bool>(), 100),
+        ) {
+            let [flooder, other] = [Source(1), Source(2)];
+            let mut table = Table::default();
+            let mut open = 0;
+            let flood = |table: &mut Table, open: &mut usize| {
+                for finishes in &finishes {
+                    if table.admit(flooder, *open, limit) {
+                        *open += 1;
+                        let (id, _) = table.begin_handshake(flooder);
+                        if *finishes {
+                            table.end_handshake(flooder, id);
+                        }
+                    }
+                }
+            };
+            flood(&mut table, &mut open);
+            prop_assert_eq!(open, limit);
+
+            prop_assert!(table.admit(other, open, limit));
+            let (id, _) = table.begin_handshake(other);
+            flood(&mut table, &mut open);
+            prop_assert!(table.end_handshake(other, id));
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! No work for a client that has left, bounded work for one that stays, and no lockout at the limit.
+
+use std::net::{SocketAddr, TcpListener, TcpStream};
+
+use harness::{Peer, Port, Server, connect, echo};
+use socket2::{Domain, Socket, Type};
+
+use crate::rig::{Mode, Rig, logged};
+
+const TLS_ERRORS: &str = "everyhop_proxy_target_errors_total{reason=\"tls\"}";
+
+fn proxy_to(rig: &Rig, targets: impl Iterator<Item = SocketAddr>, more: &str) -> Server {
+    let targets: String = targets.map(|it| format!(" --target {it}")).collect();
+    let flags = rig.flags();
+    Server::start(&format!(
+        "proxy --listen 127.0.0.1:0 --health-check none {flags} {targets} {more}"
+    ))
+}
+
+/// The kernel accepts for these, and nothing ever answers.
+fn hung_targets() -> [TcpListener; 6] {
+    [(); 6].map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
+}
+
+fn connect_from(source: [u8; 4], proxy: &Server) -> TcpStream {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.bind(&SocketAddr::from((source, 0)).into()).unwrap();
+    socket.connect(&proxy.addr().into()).unwrap();
+    socket.into()
+}
+
+#[test]
+fn dialling_stops_when_the_client_closes_or_resets() {
+    for flags in ["", "--send-proxy-protocol"] {
+        for linger in [None, Some(std::time::Duration::ZERO)] {
+            let rig = Rig::reencrypt();
+            let hung = hung_targets();
+            let target = hung[0].local_addr().unwrap();
+            let flags = format!("--connect-timeout 1h {flags}");
+            let proxy = proxy_to(&rig, [target].into_iter(), &flags);
+            let mut client = connect(proxy.addr()).unwrap();
+            client.send(&rig.client().alpn(&["h2"]).hello().1).unwrap();
+            let _dialled = hung[0].accept().unwrap();
+
+            Socket::from(client).set_linger(linger).unwrap();
+            logged(&proxy, "client_left");
+            proxy.wait_for_metric("everyhop_connections_open", 0);
+        }
+    }
+}
+
+#[test]
+fn a_client_that_waits_gets_three_timeouts_at_most() {
+    let rig = Rig::reencrypt();
+    let hung = hung_targets();
+    let targets = hung.iter().map(|it| it.local_addr().unwrap());
+    let proxy = proxy_to(&rig, targets, "--connect-timeout 200ms");
+    assert!(rig.client().connect(proxy.addr()).is_err());
+    logged(&proxy, "no_target");
+    assert!((1.0..=3.0).contains(&proxy.metric(TLS_ERRORS)));
+}
+
+#[test]
+fn a_client_gets_ten_attempts_at_most() {
+    let rig = Rig::passthrough();
+    let closed = [(); 15].map(|()| Port::reserve());
+    let proxy = proxy_to(&rig, closed.iter().map(Port::addr), "");
+    assert!(rig.client().connect(proxy.addr()).is_err());
+    logged(&proxy, "no_target");
+    let errors = proxy.metric("everyhop_proxy_target_errors_total{reason=\"connect\"}");
+    assert_eq!(errors, 10.0);
+}
+
+#[test]
+fn a_newcomer_takes_the_place_of_the_oldest_silent_connection() {
+    let rig = Rig::new(Mode::Offload);
+    let target = rig.target(echo);
+    let flags = "--max-connections 20 --handshake-timeout 1h --threads 1";
+    let proxy = rig.proxy(target.addr(), flags);
+    let silent = [(); 20].map(|()| connect_from([127, 0, 0, 2], &proxy));
+    proxy.wait_for_metric("everyhop_proxy_connections_open", 20);
+
+    let mut newcomers = [(); 5].map(|()| rig.connect(&proxy));
+    assert!(newcomers.iter_mut().all(Peer::echoes));
+    let oldest = silent[0].local_addr().unwrap().to_string();
+    assert_eq!(logged(&proxy, "shed")["client"], oldest);
+    proxy.wait_for_metric("everyhop_connections_open", 20);
+}
+
+#[test]
+fn established_connections_stay_and_another_address_gets_the_reserve() {
+    for rig in Rig::each_mode() {
+        let target = rig.target(echo);
+        let proxy = rig.proxy(target.addr(), "--max-connections 16");
+        let from = |source| rig.client().handshake(connect_from(source, &proxy));
+        let mut held = [(); 16].map(|()| rig.connect(&proxy));
+        assert!(held.iter_mut().all(Peer::echoes));
+        assert!(rig.client().connect(proxy.addr()).is_err());
+
+        let mut newcomer = from([127, 0, 0, 2]).unwrap();
+        assert!(newcomer.echoes());
+        assert!(rig.client().connect(proxy.addr()).is_err());
+        assert!(held.iter_mut().all(Peer::echoes));
+    }
+}

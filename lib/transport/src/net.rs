@@ -12,6 +12,8 @@ use tokio::net::{TcpSocket, TcpStream, ToSocketAddrs, lookup_host};
 
 /// The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
+#[cfg(target_os = "linux")]
+const MAX_UNSENT: u32 = 256 << 10;
 
 /// Who sends the first bytes of a connection.
 #[derive(Clone, Copy)]
@@ -80,6 +82,9 @@ pub fn set_options(socket: SockRef) -> io::Result<()> {
     // With the kernel's nine probes, a peer that has vanished is noticed in under three minutes.
     let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
     socket.set_tcp_keepalive(&probes.with_interval(Duration::from_secs(10)))?;
+    // Otherwise the kernel queues megabytes for a slow reader. Bytes in flight do not count.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
     socket.set_tcp_nodelay(true)
 }
 

@@ -1,11 +1,10 @@
 //! A server's admin endpoint, and the `/hops` report that it gives.
 
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustls::ClientConfig;
+use certs::{Identity, Trust};
 use service::hops;
 use url::Url;
 
@@ -21,17 +20,19 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// `clients` are tried in order, since the endpoint may require a certificate.
+    /// Tries no identity and then each in order, since the endpoint may require a certificate.
     pub(crate) async fn report(
         &self,
-        clients: &[Arc<ClientConfig>],
+        cas: &Trust,
+        identities: &[Identity],
         timeout: Duration,
     ) -> Result<hops::Report> {
-        let get = |tls| service::fetch::get(&self.url, tls, timeout);
-        let mut response = get(clients.first()).await;
-        for tls in clients.iter().skip(1) {
+        let tls = |identity| Some((cas, identity));
+        let get = |identity| service::fetch::get(&self.url, tls(identity), timeout);
+        let mut response = get(None).await;
+        for identity in identities {
             if response.is_err() && self.url.scheme() == "https" {
-                response = get(Some(tls)).await;
+                response = get(Some(identity)).await;
             }
         }
         let response = response?;

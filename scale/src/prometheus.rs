@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use certs::{Files, Identity, Policy, Purpose, Trust, Verifier};
-use rustls::ClientConfig;
+use certs::{Files, Identity, Purpose, Trust};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use transport::net::is_loopback;
@@ -95,7 +93,10 @@ impl Prometheus {
 
     pub async fn read(&self) -> Result<Reading, NoReading> {
         let tls = self.tls().map_err(NoReading::Missing)?;
-        let response = service::fetch::get(&self.url, tls.as_ref(), QUERY_TIMEOUT).await;
+        let tls = tls
+            .as_ref()
+            .map(|(trust, identity)| (trust, identity.as_ref()));
+        let response = service::fetch::get(&self.url, tls, QUERY_TIMEOUT).await;
         let response = response.map_err(NoReading::Missing)?;
         match serde_json::from_slice(response.body()) {
             Ok(answer) => parse_reading(answer),
@@ -107,7 +108,7 @@ impl Prometheus {
     }
 
     /// Loaded for each round, so that renewed certificates need no restart.
-    fn tls(&self) -> Result<Option<Arc<ClientConfig>>> {
+    fn tls(&self) -> Result<Option<(Trust, Option<Identity>)>> {
         if self.url.scheme() != "https" {
             return Ok(None);
         }
@@ -117,8 +118,7 @@ impl Prometheus {
         let identity = (cert.as_ref().zip(key.as_ref()))
             .map(|(cert, key)| Identity::load(&mut files, cert, key, Purpose::Client))
             .transpose()?;
-        let config = Policy::default().client(Verifier::new(&trust), identity.as_ref())?;
-        Ok(Some(Arc::new(config)))
+        Ok(Some((trust, identity)))
     }
 }
 

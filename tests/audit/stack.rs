@@ -369,6 +369,17 @@ fn an_admin_endpoint_that_requires_a_certificate_is_shown_each() {
 }
 
 #[test]
+fn a_rejected_admin_certificate_is_named() {
+    let mut builder = StackBuilder::new();
+    let admin = builder.pki.leaf("admin").hosts(&["other.example"]).issue();
+    builder.proxy += &format!(" --admin 127.0.0.1:0 {}", admin.flags_for("admin"));
+    let stack = builder.start_ready();
+    let (admin, ca) = (stack.proxy.admin(), &stack.pki.ca);
+    let findings = Findings::of(&format!("--proxy-admin https://{admin} --ca {ca}"));
+    assert!(findings.0.to_string().contains("other.example"));
+}
+
+#[test]
 fn the_embedded_store_has_no_third_hop() {
     let pki = Pki::new();
     let inventory = pki

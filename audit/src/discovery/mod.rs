@@ -4,10 +4,8 @@ mod admin_report;
 mod hop;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use anyhow::Result;
-use certs::Policy;
 use futures_util::future::join_all;
 use service::hops::{Direction, Hop};
 
@@ -31,19 +29,16 @@ impl Discovery {
         endpoints: &[Endpoint],
         credentials: &Credentials,
     ) -> Result<Self> {
-        let client = |identity| {
-            let verifier = certs::Verifier::new(&credentials.cas);
-            Policy::default().client(verifier, identity).map(Arc::new)
-        };
-        let identities = [None]
-            .into_iter()
-            .chain(credentials.identities.iter().map(Some));
-        let tls = identities.map(client).collect::<Result<Vec<_>>>()?;
+        let Credentials {
+            cas, identities, ..
+        } = credentials;
         let proxies = audit.proxy_admins.iter().map(|admin| (admin, TO_PROXY));
         let admins: Vec<_> = proxies
             .chain(audit.backend_admins.iter().map(|a| (a, TO_REDIS)))
             .collect();
-        let fetches = admins.iter().map(|(a, _)| a.report(&tls, audit.timeout()));
+        let fetches = admins
+            .iter()
+            .map(|(a, _)| a.report(cas, identities, audit.timeout()));
 
         let mut discovery = Self::default();
         let mut reports = Vec::new();

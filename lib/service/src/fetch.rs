@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
+use certs::{Identity, Policy, Trust, Verifier};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use hyper::{Request, Response, header};
 use hyper_util::rt::TokioIo;
-use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
@@ -20,7 +20,7 @@ const MAX_BODY_SIZE: usize = 64 << 20;
 /// Returns the answer whatever its status, and follows no redirect. `tls` serves `https` URLs.
 pub async fn get(
     url: &Url,
-    tls: Option<&Arc<ClientConfig>>,
+    tls: Option<(&Trust, Option<&Identity>)>,
     timeout: Duration,
 ) -> Result<Response<Bytes>> {
     let authority = &url[Position::BeforeHost..Position::AfterPort];
@@ -34,11 +34,13 @@ pub async fn get(
         let socket = transport::net::dial((host, port)).await?;
         let response = match (url.scheme(), tls) {
             ("http", _) => get_over(socket, authority, path).await?,
-            ("https", Some(config)) => {
+            ("https", Some((trust, identity))) => {
+                let verifier = Verifier::new(trust);
+                let config = Policy::default().client(verifier.clone(), identity)?;
                 let name = ServerName::try_from(host.to_owned())?;
-                let stream = TlsConnector::from(config.clone())
-                    .connect(name, socket)
-                    .await;
+                let connector = TlsConnector::from(Arc::new(config));
+                let stream = connector.connect(name, socket).await;
+                let stream = stream.map_err(|error| verifier.add_evidence(error));
                 let explain = |error| anyhow!("it {}", certs::explain_io(&error, "--ca", None));
                 get_over(stream.map_err(explain)?, authority, path).await?
             }

@@ -133,13 +133,14 @@ impl Server for Backend {
         drop(acceptor);
         let chain = client.stream.peer_chain().to_vec();
         let drain = SetOnce::new();
-        let must_reset = Acceptor::watch_client(trust, client.address, &chain, &drain, || {
+        let watcher = Acceptor::watch_client(trust, client.address, &chain, &drain, || {
             let config = backend.config.load();
             (Some(config.acceptor.clone()), config.drain_timeout)
         });
+        // The watcher returns when the connection must be reset.
         tokio::select! {
             biased;
-            () = must_reset => {}
+            () = watcher => {}
             () = http::serve(&worker.api, client, &drain) => return,
         }
         client.stream.reset_on_close();
@@ -187,7 +188,11 @@ fn record_refusal(client: &Client, refusal: &Refusal) {
         .inc();
     if !matches!(
         refusal,
-        Refusal::Probe | Refusal::QueueFull | Refusal::BufferBudget
+        Refusal::Probe
+            | Refusal::Left
+            | Refusal::QueueFull
+            | Refusal::BufferBudget
+            | Refusal::Evicted
     ) {
         tracing::warn!(client = %client.address, outcome = refusal.outcome(), error = %refusal, "refused a client");
     }

@@ -49,7 +49,7 @@ pub struct Limits {
 
 impl Api {
     /// Refuses a request, which is already counted as in flight, if the process is past a limit.
-    pub fn admit(&self) -> Result<(), Problem> {
+    pub fn check_limits(&self) -> Result<(), Problem> {
         if budget::requests_in_flight() > self.limits.get().max_requests as usize {
             let detail = "the server has too many requests in flight";
             return Err(Problem::unavailable(detail));

@@ -22,7 +22,7 @@ const CLIENT_LEFT: u16 = 499;
 pub struct Exchange {
     pub id: RequestId,
     connection: Rc<Connection>,
-    /// Of its [`ResponseProgress`] in the connection's state.
+    /// Finds this request's [`ResponseProgress`] in the connection's state.
     key: usize,
     started_at: Instant,
     /// `None` for a health check, which is neither counted nor logged.

@@ -86,6 +86,6 @@ async fn collect(api: &Api, body: &mut Incoming, exchange: &Exchange) -> Result<
         };
         form.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
         exchange.reserve(form.capacity());
-        api.admit()?;
+        api.check_limits()?;
     }
 }

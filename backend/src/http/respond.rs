@@ -54,7 +54,7 @@ async fn inventory(
     request_body: &mut Incoming,
     exchange: &Rc<Exchange>,
 ) -> Result<Response<Body>, Problem> {
-    api.admit()?;
+    api.check_limits()?;
     tracing::debug!(request = exchange.id, "admitted");
 
     let url_params = head.uri.query().unwrap_or_default().as_bytes();
@@ -65,7 +65,7 @@ async fn inventory(
 
     let mut answer = api.store.borrow().answer(query, exchange.id);
     let first = answer.next_chunk().await?;
-    if route.sku().is_some() && first.bytes == b"[]" {
+    if route.sku().is_some() && first.is_empty_array() {
         return Err(Problem::new(StatusCode::NOT_FOUND, "no record matches"));
     }
     Ok(json_response(Body::streaming(first, answer, exchange)))

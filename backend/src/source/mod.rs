@@ -45,7 +45,7 @@ pub struct SourceArgs {
     )]
     read_from: ReadFrom,
 
-    /// Memory for hot SKUs, which are as fresh as a direct read; 0 turns the cache off
+    /// Memory for hot SKUs, which Redis invalidates on each write; 0 turns the cache off
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = units::size, help_heading = "Redis")]
     cache_size: usize,
 

@@ -34,6 +34,13 @@ pub struct Chunk {
     pub is_last: bool,
 }
 
+impl Chunk {
+    /// Whether it is a whole answer, with no record.
+    pub fn is_empty_array(&self) -> bool {
+        self.bytes == b"[]"
+    }
+}
+
 impl Store {
     pub fn has_answered(&self) -> bool {
         match self {

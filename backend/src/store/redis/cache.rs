@@ -111,11 +111,11 @@ impl Cache {
             }
             Ok(expired) => {
                 let (item, _) = expired.remove();
-                self.release(item)
+                self.evict(item)
             }
             Err(_) => false,
         };
-        if !(is_hot || self.admits(hash, now)) || !self.budget.fits_largest_entry() {
+        if !(is_hot || self.should_fill(hash, now)) || !self.budget.fits_largest_entry() {
             return Plan::Direct;
         }
         let entry = Rc::new(Entry::new(sku, view));
@@ -158,7 +158,7 @@ impl Cache {
     pub fn invalidate(&mut self, sku: &[u8], view: View) {
         let hash = self.hash(sku, view);
         if let Some(item) = self.remove(hash, sku, view)
-            && self.release(item)
+            && self.evict(item)
         {
             self.recent_reads.insert(hash);
         }
@@ -186,13 +186,13 @@ impl Cache {
         let expired = self.table.extract_if(|item| now >= item.fill_sent_at + age);
         for item in expired.collect::<Vec<_>>() {
             let hash = item.hash;
-            if self.release(item) && is_nearly_full {
+            if self.evict(item) && is_nearly_full {
                 self.recent_reads.insert(hash);
             }
         }
     }
 
-    fn admits(&self, hash: u64, now: Instant) -> bool {
+    fn should_fill(&self, hash: u64, now: Instant) -> bool {
         self.recent_reads.contains(hash) && self.backoff_until.get(&hash) <= Some(&now)
     }
 
@@ -203,7 +203,7 @@ impl Cache {
 
     /// Drops a removed entry, and returns whether it served as many records as it fetched. If not,
     /// as for a SKU at thousands of locations that is asked for at one, the next fill is delayed.
-    fn release(&mut self, item: TableItem) -> bool {
+    fn evict(&mut self, item: TableItem) -> bool {
         let fetched = item.entry.records().map_or(0, Records::count) as u32;
         let unused = fetched.saturating_sub(item.entry.served.get());
         if unused > 0 {

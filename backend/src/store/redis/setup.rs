@@ -76,6 +76,7 @@ fn node_info(hello: Reply, address: &Address) -> NodeInfo {
         is_replica: is_replica(hello),
         speaks_resp3: hello.raw[0] == b'%',
         // Redis walks all 16,384 slots for each `CLUSTER SLOTS`. Valkey caches the reply.
+        // A flush with fewer reads than this skips the cache, and so needs no fence.
         reads_per_fence: if is_cluster && is_redis { 8 } else { 0 },
         role_check: RoleCheck::Never,
     }

@@ -158,10 +158,7 @@ impl<S: Server> Running<S> {
         match result {
             Ok(()) => {
                 for error in &self.certs.faults {
-                    error!(
-                        error,
-                        "reload failed for one file, and the other changes apply"
-                    );
+                    error!(error, "reload failed in part, and the other changes apply");
                 }
                 info!("reloaded");
             }

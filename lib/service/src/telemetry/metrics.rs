@@ -29,7 +29,7 @@ declare_metrics! {
     ACCEPT_ERRORS: IntCounter = counter("everyhop_accept_errors_total");
     /// New handshakes that wait for the handshake limiter
     HANDSHAKES_WAITING: IntGauge = gauge("everyhop_handshakes_waiting");
-    /// Clients refused because too many handshakes or large hellos were waiting
+    /// Handshakes refused for lack of room, or evicted at the connection limit
     HANDSHAKES_SHED: IntCounter = counter("everyhop_handshakes_shed_total");
     /// Finished TLS handshakes
     HANDSHAKES: IntCounterVec =

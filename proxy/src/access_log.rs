@@ -1,4 +1,4 @@
-//! The one place where a connection is counted and logged.
+//! Counts and logs each connection of a listener.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -58,7 +58,7 @@ impl AccessLog {
         let hop1 = client.stream.negotiated();
         let hop1 = hop1.as_ref();
         let leaf = hop1.and_then(|_| Summary::of(client.stream.peer_chain().first()?).ok());
-        let target = connection.map(|connection| &connection.upstream);
+        let target = connection.map(|connection| &connection.target_connection);
         let hop2 = target.and_then(|target| target.stream.negotiated());
         let hop2 = hop2.as_ref();
         let connector = hop2.and(target).and_then(|it| it.target.connector());

@@ -20,7 +20,7 @@ use crate::routing::Routing;
 const FLUSH_STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Connection {
-    pub(crate) upstream: TargetConnection,
+    pub(crate) target_connection: TargetConnection,
     client_trust: TrustWatch,
     /// For the client, and for the target.
     is_untrusted: [bool; 2],
@@ -31,10 +31,10 @@ impl Connection {
     pub(crate) fn new(
         route: Arc<Route>,
         client_trust: TrustWatch,
-        upstream: TargetConnection,
+        target_connection: TargetConnection,
     ) -> Self {
         Self {
-            upstream,
+            target_connection,
             client_trust,
             is_untrusted: [false; 2],
             relay: Relay::new(route),
@@ -48,7 +48,10 @@ impl Connection {
 
     /// Moves bytes until the connection ends. It can be cancelled and called again.
     pub(crate) fn relay(&mut self, client: &mut Client) -> impl Future<Output = Outcome> {
-        poll_fn(move |cx| self.relay.poll(cx, client, &mut self.upstream.stream))
+        poll_fn(move |cx| {
+            self.relay
+                .poll(cx, client, &mut self.target_connection.stream)
+        })
     }
 
     /// Fails if the process is stopping, the target has drained or a peer is revoked. A peer that
@@ -64,7 +67,7 @@ impl Connection {
             trust,
             target,
             ..
-        } = &mut self.upstream;
+        } = &mut self.target_connection;
         if phase() == Phase::Stopping || target.is_drained() {
             return Err(Outcome::DrainTimeout);
         }
@@ -107,7 +110,7 @@ impl Connection {
     /// what was read for it.
     pub(crate) async fn close(&mut self, client: &mut Client, outcome: &Outcome) {
         let client = &mut client.stream;
-        let target = &mut self.upstream.stream;
+        let target = &mut self.target_connection.stream;
         match outcome {
             Outcome::Closed => return,
             // The relay has passed it on as a truncation.

@@ -52,7 +52,7 @@ pub(crate) async fn open(
     let elapsed = client.accepted.elapsed();
     log.listener.metrics.opening.observe(elapsed.as_secs_f64());
     log.opening = Some(elapsed);
-    debug!(client = %client.address, target = %connection.upstream.target.address, "relaying");
+    debug!(client = %client.address, target = %connection.target_connection.target.address, "relaying");
     Ok(connection)
 }
 
@@ -78,6 +78,9 @@ impl Opening<'_> {
             return Ok(None);
         }
         match self.admission.read_hello(self.client).await {
+            Err(Refusal::Timeout) if !self.client.stream.peeked().is_empty() => {
+                Err(Refusal::Timeout)
+            }
             // A client that sends nothing may be waiting for its server to speak first.
             Err(Refusal::NotTls | Refusal::UntrustedProxyHeader | Refusal::Timeout)
                 if listener.relays_any_tcp() =>
@@ -132,27 +135,31 @@ impl Opening<'_> {
             .map(|it| it.alpn.clone())
             .unwrap_or_default();
         let config = route.group.config.load_full();
-        let (chosen, upstream) = if config.args.send_proxy_protocol {
+        let (chosen, target_connection) = if config.args.send_proxy_protocol {
             let began = Instant::now();
             let chosen = (route.group).alpn_choice(self.client.address, &offer, self.warm_pools);
             let chosen = self.admission.before_handshake(self.client, chosen).await;
             self.record_connect_time(began);
             (chosen??, None)
         } else {
-            let upstream = self.connect(route, DialMode::TlsOffering(&offer)).await?;
-            (upstream.stream.alpn().map(<[u8]>::to_vec), Some(upstream))
+            let target_connection = self.connect(route, DialMode::TlsOffering(&offer)).await?;
+            (
+                target_connection.stream.alpn().map(<[u8]>::to_vec),
+                Some(target_connection),
+            )
         };
         let chosen = Vec::from_iter(chosen);
         let trust = self.handshake(route, tls, chosen.clone()).await?;
-        if let Some(mut upstream) = upstream
-            && !has_closed(&mut upstream.stream)
+        if let Some(mut target_connection) = target_connection
+            && !has_closed(&mut target_connection.stream)
         {
-            self.warm_pools.refill(&upstream.target, &offer, &config);
-            return Ok((trust, upstream));
+            self.warm_pools
+                .refill(&target_connection.target, &offer, &config);
+            return Ok((trust, target_connection));
         }
         // If the first connection has closed, it carried none of the client's bytes.
-        let upstream = self.connect(route, DialMode::TlsRequiring(&chosen)).await?;
-        Ok((trust, upstream))
+        let target_connection = self.connect(route, DialMode::TlsRequiring(&chosen)).await?;
+        Ok((trust, target_connection))
     }
 
     async fn offload(
@@ -205,7 +212,7 @@ impl Opening<'_> {
         let connect = (route.group).connect(client.address, options, self.warm_pools);
         let result = match mode {
             DialMode::TlsOffering(_) => self.admission.before_handshake(client, connect).await,
-            // A client that may have sent data is served though it has gone, as a log sender expects.
+            // This client may have written its data and closed at once, as syslog does.
             _ if self.hello.is_none() || client.stream.is_tls() => Ok(connect.await),
             // Passthrough relays even a hello that a FIN follows.
             _ => tokio::select! {
@@ -241,7 +248,7 @@ impl Opening<'_> {
     fn refuse(&mut self, outcome: &Outcome) {
         let stream = &mut self.client.stream;
         let alert = match outcome {
-            // A failed handshake has sent its own alert, which a reset could overtake.
+            // The client has gone, or has been sent an alert that a reset could overtake.
             Outcome::Refused(Refusal::Handshake(_) | Refusal::Probe) => return,
             _ if self.hello.is_none() || stream.is_tls() => return stream.reset_on_close(),
             Outcome::NoRoute => Alert::UnrecognizedName,

@@ -50,6 +50,22 @@ fn dialling_stops_when_the_client_closes_or_resets() {
 }
 
 #[test]
+fn half_a_hello_times_out_and_does_not_reach_the_default_route() {
+    let rig = Rig::passthrough();
+    let target = rig.target(echo);
+    let address = target.addr();
+    let proxy = rig.proxy_from(&format!(
+        "allow-plaintext = true\nhandshake-timeout = '500ms'\nhealth-check = 'none'\n\
+         [[listener]]\nlisten = '127.0.0.1:0'\ntarget = '{address}'\n\
+         [[listener.route]]\nserver-name = 'localhost'\ntarget = '{address}'\n"
+    ));
+    let mut client = connect(proxy.addr()).unwrap();
+    client.send(&rig.client().hello().1[..50]).unwrap();
+    logged(&proxy, "handshake_timeout");
+    assert_eq!(target.accepted(), 0);
+}
+
+#[test]
 fn a_client_that_waits_gets_three_timeouts_at_most() {
     let rig = Rig::reencrypt();
     let hung = hung_targets();

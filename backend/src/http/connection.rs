@@ -159,8 +159,8 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
                 let action = connection.state.borrow_mut().tick(period, limits, || io.unacked());
                 match action {
                     Action::Continue => {}
-                    Action::Drain(deadline) => {
-                        record_timeout(connection, deadline);
+                    Action::Drain(kind) => {
+                        record_timeout(connection, kind);
                         connection.state.borrow_mut().begin_drain();
                         close(http.as_mut());
                     }
@@ -168,8 +168,8 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
                         io.shutdown().now_or_never();
                         return Ok(());
                     }
-                    Action::Reset(deadline) => {
-                        record_timeout(connection, deadline);
+                    Action::Reset(kind) => {
+                        record_timeout(connection, kind);
                         return Err(Aborted);
                     }
                 }
@@ -178,9 +178,9 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
     }
 }
 
-fn record_timeout(connection: &Connection, deadline: &str) {
-    tracing::debug!(client = %connection.client, deadline, "the connection timed out");
-    METRICS.deadline_closes.with_label_values(&[deadline]).inc();
+fn record_timeout(connection: &Connection, kind: &str) {
+    tracing::debug!(client = %connection.client, deadline = kind, "the connection timed out");
+    METRICS.deadline_closes.with_label_values(&[kind]).inc();
 }
 
 /// Waits until a drain begins or the connection reaches its maximum age, and then for `grace`.

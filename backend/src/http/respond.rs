@@ -1,4 +1,4 @@
-//! A request's life: route, admit, parse, fetch the first chunk, respond.
+//! A request's life: route, check limits, parse, fetch the first chunk, respond.
 
 use std::rc::Rc;
 

@@ -85,8 +85,11 @@ impl Table {
     fn admit(&mut self, source: Source, open: usize, limit: usize) -> bool {
         let own = self.open.get(&source).copied().unwrap_or(0);
         let has_few = own < FEW_CONNECTIONS.min(limit.div_ceil(2));
-        let is_admitted =
-            open < limit || self.evict_for(own) || (has_few && open < limit + reserve(limit));
+        // A lone handshake is probably an honest one, so it is evicted last.
+        let is_admitted = open < limit
+            || self.evict_for(own.max(1))
+            || (has_few && open < limit + reserve(limit))
+            || self.evict_for(own);
         if is_admitted {
             self.open.insert(source, own + 1);
         }
@@ -139,7 +142,7 @@ impl Table {
 impl Source {
     fn of(address: IpAddr) -> Self {
         Self(match address {
-            // As a prefix, this lies in the reserved ::/8.
+            // This lies in the reserved ::/8, so it cannot collide with a real /64.
             IpAddr::V4(v4) => v4.to_ipv6_mapped().to_bits() as u64,
             IpAddr::V6(v6) => (v6.to_bits() >> 64) as u64,
         })
@@ -162,6 +165,14 @@ mod tests {
         assert_eq!(source("2001:db8::1"), source("2001:db8::ffff:2"));
         assert_ne!(source("2001:db8::1"), source("2001:db8:0:1::1"));
         assert_ne!(source("192.0.2.1"), source("192.0.2.2"));
+    }
+
+    #[test]
+    fn a_lone_handshake_is_spared_while_the_reserve_has_room() {
+        let mut table = Table::default();
+        let (id, _) = table.begin_handshake(Source(1));
+        assert!(table.admit(Source(2), 101, 100));
+        assert!(table.end_handshake(Source(1), id));
     }
 
     proptest! {

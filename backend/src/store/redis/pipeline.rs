@@ -93,7 +93,8 @@ pub enum Expected {
 }
 
 impl NodeInfo {
-    /// A Cluster node would redirect a read of another's key.
+    /// The command that checks an idle connection. In a Cluster it names no key, since a node
+    /// redirects a read of a key that it does not own.
     pub fn heartbeat(&self) -> &'static [u8] {
         match (self.is_cluster, self.speaks_resp3) {
             (false, _) => commands::PROBE,
@@ -183,7 +184,7 @@ impl Pipeline {
 
         let reads = self.awaiting_fence.len() - already_awaiting;
         if let Some((read, _)) = self.awaiting_fence.get(already_awaiting) {
-            // The slot map shows a slot that has moved. A key makes a proxy pass the fence on.
+            // The slot map shows a slot that has moved. A key makes a Redis proxy pass the fence on.
             match self.node.is_cluster {
                 true => self.write_buf.extend_from_slice(commands::CLUSTER_SLOTS),
                 false => commands::ttl(&mut self.write_buf, &read.request.query, read.sku),

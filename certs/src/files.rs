@@ -73,6 +73,12 @@ impl Files {
         Stamps(self.paths.iter().map(|path| stamp(path)).collect())
     }
 
+    /// Whether any file differs from when it was read, and is the same at both later moments.
+    pub fn has_settled_change(&self, earlier: &Stamps, now: &Stamps) -> bool {
+        let mut stamps = self.when_read.0.iter().zip(&earlier.0).zip(&now.0);
+        stamps.any(|((read, earlier), now)| read != now && earlier == now)
+    }
+
     pub fn expiries(&self) -> &[Expiry] {
         &self.expiries
     }

@@ -206,6 +206,17 @@ fn a_bad_pair_falls_back_to_the_one_in_use_and_not_to_one_of_a_failed_reload() {
 }
 
 #[test]
+fn a_renewal_gets_through_while_another_file_keeps_changing() {
+    let site = Site::new();
+    let proxy = Server::start(&site.configure(0, "side-ca.pem"));
+    site.pki.leaf("main").hosts(&["renewed.example"]).issue();
+    wait_until("the renewal", || {
+        site.pki.folder.copy("side-ca.pem", &site.pki.ca);
+        site.serves("renewed.example", proxy.addr())
+    });
+}
+
+#[test]
 fn a_revocation_gets_through_while_another_file_keeps_changing() {
     let site = Site::new();
     let proxy = Server::start(&site.configure(0, "side-ca.pem"));

@@ -1,9 +1,10 @@
 //! Loads one whole configuration, and notices when it is due to be loaded again.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use certs::{CertLoader, Stamps};
+use certs::{CertLoader, Files, Stamps};
 use tokio::time::sleep;
 
 use crate::acceptor::Acceptor;
@@ -17,7 +18,7 @@ use crate::{admin, change};
 /// Files are loaded once they have changed and then stayed the same for this long, so that a
 /// half-written one is not taken for the whole.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// How long a file that keeps changing may delay the CAs and CRLs.
+/// How long a file that keeps changing may delay the others.
 const MAX_UNSETTLED_POLLS: u32 = 3;
 
 pub(super) struct Loaded<S: Server> {
@@ -93,16 +94,18 @@ fn log_warnings(certs: &mut CertLoader) {
 
 pub(super) enum ReloadScope {
     Everything,
-    /// Some file keeps changing.
+    /// A file keeps changing: the settings file, or the only one that has changed.
     TrustOnly,
 }
 
 /// Waits until the files of the last load have changed, or a date in one of them has passed.
-pub(super) async fn until_due(certs: &CertLoader) -> ReloadScope {
+pub(super) async fn until_due(certs: &CertLoader, settings: Option<&Path>) -> ReloadScope {
     let files = &certs.files;
     let mut previous: Option<Stamps> = None;
     let mut unsettled_polls = 0;
-    while unsettled_polls <= MAX_UNSETTLED_POLLS {
+    let settings_stamp = || settings.map(|path| Files::default().watch(path));
+    loop {
+        let settings_before = settings_stamp();
         sleep(POLL_INTERVAL).await;
         let now = files.stamps_now();
         if previous.as_ref() != Some(&now) {
@@ -112,7 +115,16 @@ pub(super) async fn until_due(certs: &CertLoader) -> ReloadScope {
         } else {
             unsettled_polls = 0;
         }
+        if unsettled_polls > MAX_UNSETTLED_POLLS {
+            // Any other file keeps its last good contents if it is read while half written.
+            let has_change = previous.is_some_and(|it| files.has_settled_change(&it, &now));
+            return match settings_stamp() == settings_before
+                && (has_change || files.is_reload_due())
+            {
+                true => ReloadScope::Everything,
+                false => ReloadScope::TrustOnly,
+            };
+        }
         previous = Some(now);
     }
-    ReloadScope::TrustOnly
 }

@@ -116,7 +116,7 @@ impl<S: Server> Running<S> {
             tokio::select! {
                 _ = signals.terminate.recv() => break (self.process.drain_delay, self.process.drain_timeout),
                 _ = signals.interrupt.recv() => break (Duration::ZERO, INTERRUPT_DRAIN_TIMEOUT),
-                scope = next_reload(&*self.server, &self.certs, &mut signals.hangup) => self.reload(scope).await,
+                scope = self.next_reload(&mut signals.hangup) => self.reload(scope).await,
                 _ = signals.user2.recv(), if successor.is_empty() => {
                     let sockets = self.listeners.all().map(|bound| bound.socket.clone());
                     successor.spawn_local(replace::start_successor(sockets.collect()));
@@ -143,7 +143,7 @@ impl<S: Server> Running<S> {
             let files = std::mem::take(&mut self.certs.files);
             self.with_certs_off_thread(refresh_trust).await;
             self.certs.files = files;
-            warn!("a file keeps changing, so only CAs and CRLs are reloaded until it stops");
+            warn!("a file keeps changing, so this reload covers only CAs and CRLs");
             return;
         }
         // Once it is stopping or replaced, this process must not tell systemd that it is ready.
@@ -267,12 +267,20 @@ impl<S: Server> Running<S> {
         info!(cut, "stopped");
     }
 
+    async fn next_reload(&self, hangup: &mut Signal) -> ReloadScope {
+        tokio::select! {
+            _ = hangup.recv() => ReloadScope::Everything,
+            () = self.server.reload_due() => ReloadScope::Everything,
+            scope = until_due(&self.certs, self.process.config.as_deref()) => scope,
+        }
+    }
+
     async fn reload_until(&mut self, end: impl Future, hangup: &mut Signal) {
         let mut end = std::pin::pin!(end);
         loop {
             tokio::select! {
                 _ = &mut end => return,
-                scope = next_reload(&*self.server, &self.certs, hangup) => self.reload(scope).await,
+                scope = self.next_reload(hangup) => self.reload(scope).await,
             }
         }
     }
@@ -280,14 +288,6 @@ impl<S: Server> Running<S> {
 
 fn restart_only(args: &ProcessArgs) -> impl PartialEq {
     (args.threads, args.log_level, &args.statsd)
-}
-
-async fn next_reload(server: &impl Server, certs: &CertLoader, hangup: &mut Signal) -> ReloadScope {
-    tokio::select! {
-        _ = hangup.recv() => ReloadScope::Everything,
-        () = server.reload_due() => ReloadScope::Everything,
-        scope = until_due(certs) => scope,
-    }
 }
 
 async fn all_closed(workers: &Workers) {

@@ -111,7 +111,7 @@ fn is_transient(error: &io::Error) -> bool {
     !matches!(error.kind(), IsADirectory | NotFound | PermissionDenied)
 }
 
-fn stamp(path: &Path) -> Stamp {
+pub fn stamp(path: &Path) -> Stamp {
     let file = fs::metadata(path).ok()?;
     Some([
         file.ino() as i64,

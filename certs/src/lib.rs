@@ -19,7 +19,7 @@ mod trust;
 mod verifier;
 
 pub use explain::{explain, explain_io};
-pub use files::{Expiry, Files, Stamp, Stamps};
+pub use files::{Expiry, Files, Stamp, Stamps, stamp};
 pub use identity::Identity;
 pub use loader::{CertLoader, TrustFiles, TrustStore};
 pub use negotiated::Negotiated;

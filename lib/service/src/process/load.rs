@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use certs::{CertLoader, Files, Stamps};
+use certs::{CertLoader, Stamps, stamp};
 use tokio::time::sleep;
 
 use crate::acceptor::Acceptor;
@@ -103,9 +103,8 @@ pub(super) async fn until_due(certs: &CertLoader, settings: Option<&Path>) -> Re
     let files = &certs.files;
     let mut previous: Option<Stamps> = None;
     let mut unsettled_polls = 0;
-    let settings_stamp = || settings.map(|path| Files::default().watch(path));
     loop {
-        let settings_before = settings_stamp();
+        let settings_before = settings.map(stamp);
         sleep(POLL_INTERVAL).await;
         let now = files.stamps_now();
         if previous.as_ref() != Some(&now) {
@@ -116,9 +115,9 @@ pub(super) async fn until_due(certs: &CertLoader, settings: Option<&Path>) -> Re
             unsettled_polls = 0;
         }
         if unsettled_polls > MAX_UNSETTLED_POLLS {
-            // Any other file keeps its last good contents if it is read while half written.
+            // Half a settings file may still parse. Other files fall back to their last good contents.
             let has_change = previous.is_some_and(|it| files.has_settled_change(&it, &now));
-            return match settings_stamp() == settings_before
+            return match settings.map(stamp) == settings_before
                 && (has_change || files.is_reload_due())
             {
                 true => ReloadScope::Everything,

@@ -11,6 +11,7 @@ mod scale;
 use std::io::Write;
 use std::process::ExitCode;
 
+use clap::error::ContextKind;
 use clap::{CommandFactory, Parser};
 
 #[global_allocator]
@@ -48,7 +49,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let cli = Cli::try_parse().unwrap_or_else(|error| without_unsafe_hint(error).exit());
+    let result = match cli.command {
         Command::Proxy(args) => service::run::<proxy::Proxy>(args),
         Command::Backend(args) => service::run::<backend::Backend>(args),
         Command::Audit(args) => audit::run(*args),
@@ -65,4 +67,17 @@ fn main() -> ExitCode {
         let _ = writeln!(std::io::stderr(), "error: {error:#}");
         service::exit_code(&error)
     })
+}
+
+fn without_unsafe_hint(mut error: clap::Error) -> clap::Error {
+    let text = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    if !service::may_suggest(
+        &text(ContextKind::SuggestedArg),
+        &text(ContextKind::InvalidArg),
+    ) {
+        // The usage line repeats the suggestion.
+        error.remove(ContextKind::SuggestedArg);
+        error.remove(ContextKind::Usage);
+    }
+    error
 }

@@ -9,6 +9,7 @@ use x509_parser::extensions::{
 use x509_parser::objects::{oid_registry, oid2sn};
 use x509_parser::prelude::{FromDer, X509Certificate, X509Version};
 
+use crate::names::PeerName;
 use crate::rejection::{Purpose, Reason, Rejection};
 use crate::signature::Signed;
 use crate::summary::Summary;
@@ -223,6 +224,17 @@ impl Certificate {
                 names: self.summary.names.clone(),
             })),
         }
+    }
+
+    pub(crate) fn check_uri(&self, uri: &str) -> Result<(), Rejection> {
+        let has_uri = PeerName::all_of(&self.der).contains(&PeerName::Uri(uri.to_owned()));
+        self.require(
+            has_uri,
+            Reason::WrongName {
+                expected: uri.to_owned(),
+                names: self.summary.names.clone(),
+            },
+        )
     }
 
     pub(crate) fn check_key(&self) -> Result<(), Rejection> {

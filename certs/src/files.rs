@@ -1,5 +1,6 @@
 //! Reads the files of one configuration and remembers them, so that a change can be noticed.
 
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -19,6 +20,8 @@ pub struct Files {
     expiries: Vec<Expiry>,
     /// When something that was read next expires or becomes valid, or a failed read is retried.
     reload_at: Option<i64>,
+    /// The stamps at the poll before this load. A file that has changed since may be half-written.
+    polled: HashMap<PathBuf, Stamp>,
 }
 
 /// The state of each file at one moment. A rewrite, a rename and a symlink swap all change it.
@@ -40,6 +43,25 @@ pub struct Expiry {
 }
 
 impl Files {
+    /// For the load after this one. `polled` is from [`Self::stamps_now`], one poll ago.
+    pub fn for_next_load(&self, polled: Option<Stamps>) -> Self {
+        let stamps = polled.unwrap_or_default().0;
+        Self {
+            polled: self.paths.iter().cloned().zip(stamps).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Call this after reading a file. If it is still changing, another load is due once it stops.
+    pub(crate) fn check_settled(&mut self, path: &Path) -> bool {
+        let Some(&polled) = self.polled.get(path).filter(|it| **it != stamp(path)) else {
+            return true;
+        };
+        self.when_read.0.push(polled);
+        self.paths.push(path.to_owned());
+        false
+    }
+
     /// Call this before reading a file by other means, so that a write during the read counts as
     /// a change.
     pub fn watch(&mut self, path: &Path) -> Stamp {

@@ -3,9 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustls::SignatureAlgorithm;
+use rustls::crypto::aws_lc_rs::ALL_CIPHER_SUITES;
 use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use crate::certificate::Certificate;
@@ -19,6 +22,10 @@ pub struct Identity {
     certified: Arc<CertifiedKey>,
     chain: Arc<[Certificate]>,
 }
+
+/// A server's identities, each with another kind of key. A client's hello chooses among them.
+#[derive(Debug)]
+pub struct Identities(Vec<Identity>);
 
 impl Identity {
     /// Refuses a pair that every peer would refuse. The two paths may name one file that holds both.
@@ -102,6 +109,51 @@ impl Identity {
 impl PartialEq for Identity {
     fn eq(&self, other: &Self) -> bool {
         self.certified.cert == other.certified.cert
+    }
+}
+
+impl Identities {
+    pub fn new(mut all: Vec<Identity>) -> Result<Self> {
+        let algorithm = |identity: &Identity| identity.certified.key.algorithm();
+        // RSA signs slowest, so it is for the clients that can use nothing else.
+        all.sort_by_key(|it| {
+            (
+                algorithm(it) == SignatureAlgorithm::RSA,
+                u8::from(algorithm(it)),
+            )
+        });
+        ensure!(!all.is_empty(), "--cert is missing");
+        if let Some(pair) = (all.windows(2)).find(|it| algorithm(&it[0]) == algorithm(&it[1])) {
+            bail!(
+                "the certificates for {:?} and {:?} have the same kind of key, so one would never \
+                 be used; repeat --cert for an ECDSA and an RSA certificate, and give each other \
+                 name a route of its own",
+                pair[0].leaf().label(),
+                pair[1].leaf().label()
+            );
+        }
+        Ok(Self(all))
+    }
+
+    /// At least one, with the preferred one first.
+    pub fn all(&self) -> &[Identity] {
+        &self.0
+    }
+}
+
+impl ResolvesServerCert for Identities {
+    fn resolve(&self, hello: ClientHello) -> Option<Arc<CertifiedKey>> {
+        let is_usable = |identity: &&Identity| {
+            let key = &identity.certified.key;
+            // A cipher suite of TLS 1.2 also names a kind of key.
+            let mut suites = ALL_CIPHER_SUITES
+                .iter()
+                .filter(|suite| suite.usable_for_signature_algorithm(key.algorithm()));
+            key.choose_scheme(hello.signature_schemes()).is_some()
+                && suites.any(|suite| hello.cipher_suites().contains(&suite.suite()))
+        };
+        let (last, preferred) = self.0.split_last()?;
+        Some(preferred.iter().find(is_usable).unwrap_or(last).certified())
     }
 }
 

@@ -8,6 +8,7 @@ mod files;
 mod identity;
 pub mod inspect;
 mod loader;
+mod names;
 mod negotiated;
 mod pem;
 mod policy;
@@ -20,8 +21,9 @@ mod verifier;
 
 pub use explain::{explain, explain_io};
 pub use files::{Expiry, Files, Stamp, Stamps, stamp};
-pub use identity::Identity;
+pub use identity::{Identities, Identity};
 pub use loader::{CertLoader, TrustFiles, TrustStore};
+pub use names::PeerName;
 pub use negotiated::Negotiated;
 pub use policy::{KeyExchange, Policy, Version};
 pub use rejection::{Purpose, Reason, Rejection};

@@ -47,6 +47,8 @@ pub struct TrustFiles {
     pub crls: Vec<PathBuf>,
     /// The setting that names the CAs, for messages.
     pub ca_flag: &'static str,
+    /// `cas` hold the peers' own certificates, whose public keys are all that is trusted.
+    pub are_pins: bool,
 }
 
 /// The [`Trust`] that some files now hold. It follows them for as long as anything uses it.
@@ -72,6 +74,13 @@ struct Cached<T> {
     read_in: Option<u64>,
 }
 
+/// A file that is being written may end between two PEM blocks, and still parse.
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    Whole,
+    MaybeCutShort,
+}
+
 impl TrustStore {
     pub fn current(&self) -> Trust {
         Trust::clone(&self.current.load())
@@ -89,8 +98,13 @@ impl TrustStore {
 impl CertLoader {
     /// Starts a reload, by putting the current CAs and CRLs into force.
     pub fn reload_trust(&mut self) {
+        self.reload_trust_with(Files::default());
+    }
+
+    /// The same, with `files` from [`Files::for_next_load`].
+    pub fn reload_trust_with(&mut self, files: Files) {
         self.load_number += 1;
-        self.files = Files::default();
+        self.files = files;
         self.faults.clear();
         self.to_present.clear();
         self.warnings.clear();
@@ -133,7 +147,10 @@ impl CertLoader {
         let cached = self.identities.entry((cert.into(), key.into(), purpose));
         let cached = cached.or_default();
         if cached.begin_read(self.load_number) {
-            match Identity::load(&mut self.files, cert, key, purpose) {
+            let loaded = Identity::load(&mut self.files, cert, key, purpose);
+            let is_settled = self.files.check_settled(cert) && self.files.check_settled(key);
+            match loaded {
+                _ if !is_settled && cached.last_good.is_some() => {}
                 Ok(identity) => cached.last_good = Some(identity),
                 Err(fault) => cached.fault = Some(format!("{fault:#}")),
             }
@@ -174,7 +191,7 @@ impl CertLoader {
         };
         self.faults.extend(findings.faults);
         self.warnings.extend(findings.warnings);
-        for path in &paths.cas {
+        for path in paths.cas.iter().filter(|_| !paths.are_pins) {
             let file = &self.ca_files[path].last_good;
             if file.has_crl && !paths.crls.contains(path) {
                 let crl_flag = paths.ca_flag.replace("-ca", "-crl");
@@ -219,6 +236,7 @@ impl CertLoader {
         }
         Ok(match paths.cas.is_empty() {
             true => Trust::new(system_roots()?, crls, CaSource::System),
+            false if paths.are_pins => Trust::new(cas, crls, CaSource::Pins),
             false => Trust::new(cas, crls, CaSource::Files),
         })
     }
@@ -231,6 +249,7 @@ impl Trust {
             cas: cas.to_vec(),
             crls: crls.to_vec(),
             ca_flag: "--ca",
+            are_pins: false,
         })
     }
 }
@@ -249,24 +268,33 @@ impl<T> Cached<T> {
         files: &mut Files,
         path: &Path,
         load_number: u64,
-        parse: fn(&[u8], &Path, &mut T) -> Result<()>,
+        parse: fn(&[u8], &Path, Extent, &mut T) -> Result<()>,
     ) {
         if !self.begin_read(load_number) {
             return;
         }
         let result = files.read(path).and_then(|bytes| {
             let sha256 = digest(&SHA256, &bytes).as_ref().to_vec();
+            let extent = match files.check_settled(path) {
+                true => Extent::Whole,
+                false => Extent::MaybeCutShort,
+            };
             if std::mem::take(&mut self.sha256) != sha256 {
-                parse(&bytes, path, &mut self.last_good)?;
+                parse(&bytes, path, extent, &mut self.last_good)?;
             }
-            self.sha256 = sha256;
+            if extent == Extent::Whole {
+                self.sha256 = sha256;
+            }
             Ok(())
         });
         self.fault = result.err().map(|fault| format!("{fault:#}"));
     }
 }
 
-fn read_cas(bytes: &[u8], path: &Path, file: &mut CaFile) -> Result<()> {
+fn read_cas(bytes: &[u8], path: &Path, extent: Extent, file: &mut CaFile) -> Result<()> {
+    if extent == Extent::MaybeCutShort && !file.cas.is_empty() {
+        return Ok(());
+    }
     let ders = pem::parse::<CertificateDer>(bytes, path, "certificate")?;
     file.cas = parse_all(&ders, path)?.into_iter().map(Arc::new).collect();
     file.has_crl = pem::has_pem_crl(bytes);
@@ -274,8 +302,8 @@ fn read_cas(bytes: &[u8], path: &Path, file: &mut CaFile) -> Result<()> {
 }
 
 /// Every CRL that can be read takes effect. An earlier one stays if its successor may be the one
-/// that is damaged, or has lapsed.
-fn read_crls(bytes: &[u8], path: &Path, crls: &mut Vec<Arc<Crl>>) -> Result<()> {
+/// that is damaged or not written yet, or has lapsed.
+fn read_crls(bytes: &[u8], path: &Path, extent: Extent, crls: &mut Vec<Arc<Crl>>) -> Result<()> {
     let mut fresh = Vec::new();
     let mut result = Ok(());
     for der in pem::crls(bytes, path) {
@@ -297,7 +325,7 @@ fn read_crls(bytes: &[u8], path: &Path, crls: &mut Vec<Arc<Crl>>) -> Result<()> 
                 ));
                 true
             }
-            _ => result.is_err(),
+            _ => result.is_err() || extent == Extent::MaybeCutShort,
         }
     });
     crls.extend(fresh);

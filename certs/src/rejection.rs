@@ -37,6 +37,7 @@ pub enum Reason {
         issuer: String,
     },
     SelfSigned,
+    NotPinned,
     IssuerMismatch {
         issuer: String,
     },
@@ -118,6 +119,9 @@ impl Reason {
             Self::SelfSigned => format!(
                 "is self-signed, and so from an untrusted CA; if it is yours, name it with {ca_flag}"
             ),
+            Self::NotPinned => "has a public key that is not pinned; if the key was replaced on \
+                 purpose, add the new certificate to --target-pin"
+                .into(),
             Self::IssuerMismatch { issuer } => format!(
                 "was issued by an untrusted CA with the name of a trusted one, {issuer:?}; \
                  if that CA was renewed, add the certificate that issued this one to {ca_flag}"

@@ -5,13 +5,17 @@ use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::crypto::{
+    verify_tls12_signature, verify_tls13_signature, verify_tls13_signature_with_raw_key,
+};
+use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, SignatureScheme,
 };
+use webpki::RawPublicKeyEntity;
 
+use crate::certificate::Certificate;
 use crate::rejection::{Reason, Rejection};
 use crate::signature::ALGORITHMS;
 use crate::summary::now;
@@ -23,6 +27,8 @@ use crate::trust::{Peer, Trust};
 #[derive(Debug)]
 pub struct Verifier {
     trust: Trust,
+    /// A server must hold this URI name, in place of the name that was dialled.
+    uri: Option<String>,
     valid_until: AtomicI64,
     /// rustls's errors choose the alert, and have no room for the evidence.
     last_rejection: Mutex<Option<Rejection>>,
@@ -30,7 +36,12 @@ pub struct Verifier {
 
 impl Verifier {
     pub fn new(trust: &Trust) -> Arc<Self> {
+        Self::with_uri(trust, None)
+    }
+
+    pub fn with_uri(trust: &Trust, uri: Option<String>) -> Arc<Self> {
         Arc::new(Self {
+            uri,
             trust: trust.clone(),
             valid_until: AtomicI64::new(i64::MAX),
             last_rejection: Mutex::new(None),
@@ -107,6 +118,29 @@ fn with_evidence(rejection: Rejection) -> CertificateError {
     CertificateError::Other(OtherError(Arc::new(rejection)))
 }
 
+/// A pinned certificate may be one that rustls-webpki cannot read, such as X.509 version 1.
+fn public_key(leaf: &CertificateDer) -> Result<SubjectPublicKeyInfoDer<'static>, Error> {
+    let parsed = Certificate::parse(leaf).ok_or(CertificateError::BadEncoding)?;
+    Ok(parsed.public_key.into())
+}
+
+/// In TLS 1.2, one scheme may stand for several algorithms.
+fn verify_tls12_signature_with_raw_key(
+    message: &[u8],
+    key: &SubjectPublicKeyInfoDer,
+    signed: &DigitallySignedStruct,
+) -> Result<HandshakeSignatureValid, Error> {
+    let key = RawPublicKeyEntity::try_from(key).map_err(|_| CertificateError::BadEncoding)?;
+    let schemes = ALGORITHMS.mapping.iter();
+    let is_valid = (schemes.filter(|(scheme, _)| *scheme == signed.scheme))
+        .flat_map(|(_, algorithms)| *algorithms)
+        .any(|algorithm| (key.verify_signature(*algorithm, message, signed.signature())).is_ok());
+    match is_valid {
+        true => Ok(HandshakeSignatureValid::assertion()),
+        false => Err(CertificateError::BadSignature.into()),
+    }
+}
+
 /// The methods that rustls's two verifier traits share.
 macro_rules! handshake_signatures {
     () => {
@@ -116,7 +150,10 @@ macro_rules! handshake_signatures {
             leaf: &CertificateDer,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            verify_tls12_signature(message, leaf, signature, &ALGORITHMS)
+            match self.trust.is_pinned() {
+                true => verify_tls12_signature_with_raw_key(message, &public_key(leaf)?, signature),
+                false => verify_tls12_signature(message, leaf, signature, &ALGORITHMS),
+            }
         }
 
         fn verify_tls13_signature(
@@ -125,6 +162,10 @@ macro_rules! handshake_signatures {
             leaf: &CertificateDer,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
+            if self.trust.is_pinned() {
+                let key = public_key(leaf)?;
+                return verify_tls13_signature_with_raw_key(message, &key, signature, &ALGORITHMS);
+            }
             verify_tls13_signature(message, leaf, signature, &ALGORITHMS)
         }
 
@@ -143,7 +184,12 @@ impl ServerCertVerifier for Verifier {
         _ocsp_response: &[u8],
         _now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.verify(leaf, intermediates, Peer::Server(name))?;
+        let uri = self.uri.as_deref();
+        self.verify(
+            leaf,
+            intermediates,
+            uri.map_or(Peer::Server(name), Peer::ServerUri),
+        )?;
         Ok(ServerCertVerified::assertion())
     }
 

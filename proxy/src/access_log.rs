@@ -7,6 +7,7 @@ use certs::Summary;
 use service::{Client, Refusal};
 
 use crate::connection::Connection;
+use crate::group::Group;
 use crate::listener::{Listener, Route};
 use crate::metrics::CLOSED;
 use crate::outcome::Outcome;
@@ -16,6 +17,7 @@ pub(crate) struct AccessLog {
     pub(crate) listener: Arc<Listener>,
     pub(crate) server_name: Option<String>,
     pub(crate) route: Option<Arc<Route>>,
+    pub(crate) group: Option<Arc<Group>>,
     /// The time in the client's handshake.
     pub(crate) handshake: Option<Duration>,
     /// The time in reaching a target.
@@ -32,6 +34,7 @@ impl AccessLog {
             listener,
             server_name: None,
             route: None,
+            group: None,
             handshake: None,
             connect: None,
             opening: None,
@@ -50,6 +53,10 @@ impl AccessLog {
     ) {
         let listener = &self.listener.id.name;
         CLOSED.with_label_values(&[listener, outcome.name()]).inc();
+        if let Some(connection) = connection {
+            let counters = &connection.target_connection.target.metrics.bytes;
+            (counters.iter().zip(connection.bytes())).for_each(|(it, bytes)| it.inc_by(bytes));
+        }
         if !self.listener.has_access_log || matches!(outcome, Outcome::Refused(Refusal::Probe)) {
             return tracing::debug!(client = %client.address, outcome = outcome.name(), "closed");
         }
@@ -77,14 +84,15 @@ impl AccessLog {
             client_resumed = hop1.map(|tls| tls.resumed),
             client_identity = leaf.as_ref().map(Summary::identity),
             client_serial = leaf.as_ref().map(|leaf| leaf.serial.as_str()),
-            group = route.map(|route| route.group.name.as_str()),
-            target = target.map(|it| display(it.target.address)),
+            group = self.group.as_ref().map(|group| group.name.as_str()),
+            target = target.map(|it| display(&it.target.address)),
+            target_source = target.and_then(|it| it.stream.socket().local_addr().ok()).map(display),
             target_version = hop2.map(|tls| &*tls.version),
             target_cipher = hop2.map(|tls| &*tls.cipher),
             target_group = hop2.map(|tls| &*tls.group),
             target_alpn = hop2.and_then(|tls| tls.alpn.as_deref()),
             target_resumed = hop2.map(|tls| tls.resumed),
-            target_identity = connector.as_ref().map(|connector| connector.name.to_str()).as_deref(),
+            target_identity = connector.as_ref().and_then(|it| it.verified_name()).as_deref(),
             target_warm = hop2.and(target).map(|target| target.was_warm),
             attempts = target.map(|target| target.attempts),
             bytes_from_client = from_client,

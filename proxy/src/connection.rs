@@ -6,11 +6,12 @@ use std::task::Poll;
 use std::time::Duration;
 
 use certs::Purpose;
+use service::access::ClientPermit;
 use service::{Client, Phase, phase};
 use tokio::time::{Instant, sleep};
-use transport::{Stream, TrustWatch, Verdict};
+use transport::{Action, Stream, TrustWatch};
 
-use crate::group::TargetConnection;
+use crate::group::{Group, TargetConnection};
 use crate::listener::Route;
 use crate::outcome::{Outcome, Side};
 use crate::relay::Relay;
@@ -22,21 +23,24 @@ const FLUSH_STALL_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct Connection {
     pub(crate) target_connection: TargetConnection,
     client_trust: TrustWatch,
-    /// For the client, and for the target.
-    is_untrusted: [bool; 2],
+    permit: ClientPermit,
+    group: Arc<Group>,
     relay: Relay,
 }
 
 impl Connection {
     pub(crate) fn new(
         route: Arc<Route>,
+        group: Arc<Group>,
+        permit: ClientPermit,
         client_trust: TrustWatch,
         target_connection: TargetConnection,
     ) -> Self {
         Self {
             target_connection,
             client_trust,
-            is_untrusted: [false; 2],
+            permit,
+            group,
             relay: Relay::new(route),
         }
     }
@@ -54,8 +58,8 @@ impl Connection {
         })
     }
 
-    /// Fails if the process is stopping, the target has drained or a peer is revoked. A peer that
-    /// is no longer trusted for another reason starts the drain timeout.
+    /// Fails if the process is stopping, the target is out, the rules refuse the client, or a peer
+    /// is revoked. A peer that is no longer trusted for another reason starts the drain timeout.
     pub(crate) async fn check_still_allowed(
         &mut self,
         routing: &Routing,
@@ -66,42 +70,41 @@ impl Connection {
             stream,
             trust,
             target,
+            epoch,
             ..
         } = &mut self.target_connection;
-        if phase() == Phase::Stopping || target.is_drained() {
+        if phase() == Phase::Stopping || target.is_past_drain_timeout() {
             return Err(Outcome::DrainTimeout);
+        } else if target.epoch() != *epoch {
+            return Err(Outcome::TargetUnhealthy);
         }
-        let route = self.relay.route.clone();
-        let required = routing.client_trust(&client.listener, server_name, &route);
+        let route = routing.route(&client.listener, server_name);
         let chain = client.stream.peer_chain();
-        let of_client = self
-            .client_trust
-            .reverify(chain, Purpose::Client, required)
-            .await;
+        if let Some(route) = route
+            .as_ref()
+            .filter(|it| !Arc::ptr_eq(it, &self.relay.route))
+        {
+            (route.settings.access).recheck(client.address.ip(), chain, &mut self.permit)?;
+        }
+
+        let required = routing.client_trust(route.as_ref(), &self.group.name);
+        let of_client =
+            (self.client_trust).reverify(chain, Purpose::Client, required, client.address);
         let connector = target.connector().filter(|_| stream.is_tls());
         let required = connector.map(|it| it.tls.servers.clone());
-        let of_target = trust
-            .reverify(stream.peer_chain(), Purpose::Server, required)
-            .await;
-
-        for (side, verdict) in [(Side::Client, of_client), (Side::Target, of_target)] {
-            let is_untrusted = &mut self.is_untrusted[side as usize];
-            match verdict {
-                Some(Verdict::Revoked) => return Err(Outcome::Revoked(side)),
-                Some(Verdict::Trusted) => *is_untrusted = false,
-                Some(Verdict::Untrusted(error)) if !*is_untrusted => {
-                    *is_untrusted = true;
-                    let peer = side.name();
-                    tracing::warn!(client = %client.address, target = %target.address, error, "draining a {peer} that is no longer trusted");
-                }
-                Some(Verdict::Untrusted(_)) | None => {}
-            }
-        }
-        match self.is_untrusted.contains(&true) {
-            true => self
+        let of_target = trust.reverify(
+            stream.peer_chain(),
+            Purpose::Server,
+            required,
+            client.address,
+        );
+        match [of_client.await, of_target.await] {
+            [Action::Reset, _] => return Err(Outcome::Revoked(Side::Client)),
+            [_, Action::Reset] => return Err(Outcome::Revoked(Side::Target)),
+            [Action::Keep, Action::Keep] => self.relay.cancel_drain(),
+            _ => self
                 .relay
-                .start_drain(route.group.config.load().drain_timeout),
-            false => self.relay.cancel_drain(),
+                .start_drain(self.group.config.load().drain_timeout),
         }
         Ok(())
     }

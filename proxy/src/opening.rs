@@ -1,9 +1,11 @@
 //! Opens both hops of a connection, in the order that its mode needs.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Waker};
 use std::time::Instant;
 
+use service::access::{ClientPermit, Denial};
 use service::{Admission, Client, Phase, Refusal, change, phase};
 use tracing::debug;
 use transport::hello::ClientHello;
@@ -13,7 +15,7 @@ use crate::access_log::AccessLog;
 use crate::config::ModeConfig;
 use crate::config::args::Mode;
 use crate::connection::Connection;
-use crate::group::{DialMode, DialOptions, GroupError, TargetConnection, WarmPools};
+use crate::group::{DialMode, DialOptions, Group, GroupError, TargetConnection, WarmPools};
 use crate::listener::Route;
 use crate::outcome::Outcome;
 use crate::routing::Routing;
@@ -26,6 +28,14 @@ struct Opening<'a> {
     admission: Admission,
     /// Absent for a stream that is not TLS, which some passthrough routes take.
     hello: Option<ClientHello>,
+    permit: ClientPermit,
+}
+
+/// The route, and the one of its groups that this connection goes to.
+#[derive(Clone, Copy)]
+struct Path<'a> {
+    route: &'a Route,
+    group: &'a Group,
 }
 
 /// On an error, the client has been told.
@@ -38,6 +48,7 @@ pub(crate) async fn open(
     let mut opening = Opening {
         admission: Admission::new(client, log.listener.handshake_timeout),
         hello: None,
+        permit: ClientPermit::default(),
         routing,
         warm_pools,
         client,
@@ -60,20 +71,33 @@ impl Opening<'_> {
     async fn open(&mut self) -> Result<Connection, Outcome> {
         self.hello = self.read_hello().await?;
         let route = self.route()?;
-        let (client_trust, target) = match &route.mode_config {
-            ModeConfig::Passthrough { .. } => self.passthrough(&route).await?,
-            ModeConfig::Reencrypt { tls } => self.reencrypt(&route, tls).await?,
-            ModeConfig::Offload { tls, alpn } => self.offload(&route, tls, alpn).await?,
+        self.check_address(&route)?;
+        let group = route.split.choose(self.client.address.ip());
+        let mode = route.mode_config.mode().name();
+        debug!(client = %self.client.address, mode, group = group.name, "chose a route");
+        self.log.group = Some(group.clone());
+
+        let path = Path {
+            route: &route,
+            group,
         };
-        Ok(Connection::new(route, client_trust, target))
+        let (client_trust, target) = match &route.mode_config {
+            ModeConfig::Passthrough { .. } => self.passthrough(path).await?,
+            ModeConfig::Reencrypt { tls } => self.reencrypt(path, tls).await?,
+            ModeConfig::Offload { tls, alpn } => self.offload(path, tls, alpn).await?,
+            ModeConfig::Originate { alpn } => self.originate(path, alpn).await?,
+        };
+        let permit = std::mem::take(&mut self.permit);
+        let group = group.clone();
+        Ok(Connection::new(route, group, permit, client_trust, target))
     }
 
     async fn read_hello(&mut self) -> Result<Option<ClientHello>, Refusal> {
         let listener = &self.log.listener;
-        (self
-            .admission
-            .read_proxy_header(self.client, &listener.trusted_proxies))
-        .await?;
+        self.admission.read_proxy_header(self.client).await?;
+        if !listener.may_admit(self.client.address.ip()) {
+            return Err(Denial::Address.into());
+        }
         if !listener.needs_hello() {
             return Ok(None);
         }
@@ -103,29 +127,38 @@ impl Opening<'_> {
             Some(Err(route)) => return Err(Outcome::RouteUnavailable(route.fault.clone())),
             _ => return Err(Outcome::NoRoute),
         };
-        let mode = route.mode_config.mode().name();
-        debug!(client = %self.client.address, mode, group = route.group.name, "chose a route");
         self.log.route = Some(route.clone());
         Ok(route.clone())
     }
 
+    /// Applies the rules that need no handshake, so that a refused client costs none.
+    fn check_address(&mut self, route: &Route) -> Result<(), Denial> {
+        let access = &route.settings.access;
+        let address = self.client.address.ip();
+        match route.mode_config.tls().and_then(ServerTls::clients) {
+            Some(_) => access.check_address(address)?,
+            None => self.permit = access.admit(address, &[])?,
+        }
+        Ok(())
+    }
+
     async fn passthrough(
         &mut self,
-        route: &Route,
+        path: Path<'_>,
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
         let mode = match self.client.stream.peeked() {
             [] => DialMode::Plain,
             _ => DialMode::PlainClientFirst,
         };
         self.admission.finish()?;
-        Ok((TrustWatch::default(), self.connect(route, mode).await?))
+        Ok((TrustWatch::default(), self.connect(path, mode).await?))
     }
 
     /// The target sees the client's ALPN offer, and the client gets the target's choice. So the
     /// target's handshake comes first, unless a PROXY header must tell it of the client's.
     async fn reencrypt(
         &mut self,
-        route: &Route,
+        path: Path<'_>,
         tls: &ServerTls,
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
         self.admission.wait_for_limiter(self.client).await?;
@@ -134,22 +167,24 @@ impl Opening<'_> {
             .as_ref()
             .map(|it| it.alpn.clone())
             .unwrap_or_default();
-        let config = route.group.config.load_full();
+        let config = path.group.config.load_full();
         let (chosen, target_connection) = if config.args.send_proxy_protocol {
             let began = Instant::now();
-            let chosen = (route.group).alpn_choice(self.client.address, &offer, self.warm_pools);
+            let chosen = path
+                .group
+                .alpn_choice(self.client.address, &offer, self.warm_pools);
             let chosen = self.admission.before_handshake(self.client, chosen).await;
             self.record_connect_time(began);
             (chosen??, None)
         } else {
-            let target_connection = self.connect(route, DialMode::TlsOffering(&offer)).await?;
+            let target_connection = self.connect(path, DialMode::TlsOffering(&offer)).await?;
             (
                 target_connection.stream.alpn().map(<[u8]>::to_vec),
                 Some(target_connection),
             )
         };
         let chosen = Vec::from_iter(chosen);
-        let trust = self.handshake(route, tls, chosen.clone()).await?;
+        let trust = self.handshake(path, tls, chosen.clone()).await?;
         if let Some(mut target_connection) = target_connection
             && !has_closed(&mut target_connection.stream)
         {
@@ -158,62 +193,81 @@ impl Opening<'_> {
             return Ok((trust, target_connection));
         }
         // If the first connection has closed, it carried none of the client's bytes.
-        let target_connection = self.connect(route, DialMode::TlsRequiring(&chosen)).await?;
+        let target_connection = self.connect(path, DialMode::TlsRequiring(&chosen)).await?;
         Ok((trust, target_connection))
     }
 
     async fn offload(
         &mut self,
-        route: &Route,
+        path: Path<'_>,
         tls: &ServerTls,
         alpn: &[Vec<u8>],
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
         self.admission.wait_for_limiter(self.client).await?;
-        let trust = self.handshake(route, tls, alpn.to_vec()).await?;
-        let target = self.connect(route, DialMode::Plain).await?;
+        let trust = self.handshake(path, tls, alpn.to_vec()).await?;
+        let target = self.connect(path, DialMode::Plain).await?;
         // The group outlives a reload, and its targets may no longer be meant for plaintext.
-        if !route.group.config.load().modes.contains(&Mode::Offload) {
+        if !path.group.config.load().modes.contains(&Mode::Offload) {
             let why = "a reload ended offload during the client's handshake";
             return Err(GroupError::AllFailed(why.into()).into());
         }
         Ok((trust, target))
     }
 
+    async fn originate(
+        &mut self,
+        path: Path<'_>,
+        alpn: &[Vec<u8>],
+    ) -> Result<(TrustWatch, TargetConnection), Outcome> {
+        self.admission.finish()?;
+        let connection = self.connect(path, DialMode::TlsOffering(alpn)).await?;
+        (self.warm_pools).refill(&connection.target, alpn, &path.group.config.load());
+        Ok((TrustWatch::default(), connection))
+    }
+
+    /// A resumed session has its client's chain too, so the rules on identity hold there as well.
     async fn handshake(
         &mut self,
-        route: &Route,
+        path: Path<'_>,
         tls: &ServerTls,
         alpn: Vec<Vec<u8>>,
     ) -> Result<TrustWatch, Refusal> {
         let hello = self.hello.as_ref().ok_or(Refusal::NotTls)?;
         let began = Instant::now();
         let handshake =
-            (self.admission).handshake(self.client, tls, hello, alpn, &route.handshakes);
+            (self.admission).handshake(self.client, tls, hello, alpn, &path.route.handshakes);
         let result = handshake.await;
         self.log.handshake = Some(began.elapsed());
-        result
+        let trust = result?;
+        if tls.clients().is_some() {
+            let chain = self.client.stream.peer_chain();
+            self.permit = (path.route.settings.access).admit(self.client.address.ip(), chain)?;
+        }
+        Ok(trust)
     }
 
     async fn connect(
         &mut self,
-        route: &Route,
+        path: Path<'_>,
         mode: DialMode<'_>,
     ) -> Result<TargetConnection, Outcome> {
         let began = Instant::now();
-        let proxy_header = match route.group.config.load().args.send_proxy_protocol {
+        let proxy_header = match path.group.config.load().args.send_proxy_protocol {
             true => self.proxy_header(),
             false => Vec::new(),
         };
         let options = DialOptions {
             proxy_header: &proxy_header,
             mode,
+            must_be_local: path.route.mode_config.mode() == Mode::Offload
+                && !path.route.settings.allow_plaintext,
         };
         let client = &*self.client;
-        let connect = (route.group).connect(client.address, options, self.warm_pools);
+        let connect = path.group.connect(client.address, options, self.warm_pools);
         let result = match mode {
-            DialMode::TlsOffering(_) => self.admission.before_handshake(client, connect).await,
             // This client may have written its data and closed at once, as syslog does.
             _ if self.hello.is_none() || client.stream.is_tls() => Ok(connect.await),
+            DialMode::TlsOffering(_) => self.admission.before_handshake(client, connect).await,
             // Passthrough relays even a hello that a FIN follows.
             _ => tokio::select! {
                 biased;
@@ -233,12 +287,14 @@ impl Opening<'_> {
     fn proxy_header(&self) -> Vec<u8> {
         let Client {
             stream,
-            listener,
             address,
             proxy_header,
             ..
         } = &*self.client;
-        let local = stream.socket().local_addr().unwrap_or(listener.address);
+        let local = stream
+            .socket()
+            .local_addr()
+            .unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let destination = proxy_header.as_ref().and_then(|header| header.destination);
         let destination = destination.unwrap_or((local.ip().to_canonical(), local.port()).into());
         proxy_protocol::for_client(*address, destination, self.log.server_name(), stream)
@@ -251,6 +307,7 @@ impl Opening<'_> {
             // The client has gone, or has been sent an alert that a reset could overtake.
             Outcome::Refused(Refusal::Handshake(_) | Refusal::Probe) => return,
             _ if self.hello.is_none() || stream.is_tls() => return stream.reset_on_close(),
+            Outcome::Refused(Refusal::Denied(_)) => return stream.reset_on_close(),
             Outcome::NoRoute => Alert::UnrecognizedName,
             Outcome::NoTarget(GroupError::AlpnRefused) => Alert::NoApplicationProtocol,
             _ => Alert::InternalError,
@@ -261,13 +318,6 @@ impl Opening<'_> {
 
 /// A target that has sent something and then closed still has that to deliver, and does not count.
 fn has_closed(target: &mut Stream) -> bool {
-    let mut cx = Context::from_waker(Waker::noop());
-    while target.peeked().is_empty() {
-        match target.poll_peek(&mut cx) {
-            Poll::Ready(Ok(())) => {}
-            Poll::Ready(Err(_)) => return target.peeked().is_empty(),
-            Poll::Pending => break,
-        }
-    }
-    false
+    let end = target.poll_peek_until_end(&mut Context::from_waker(Waker::noop()), 0);
+    end.is_ready() && target.peeked().is_empty()
 }

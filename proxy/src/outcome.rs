@@ -3,6 +3,7 @@
 use std::io;
 
 use service::Refusal;
+use service::access::Denial;
 
 use crate::group::GroupError;
 
@@ -19,6 +20,8 @@ pub(crate) enum Outcome {
     /// After a shutdown, the removal of its target, or a loss of trust in a peer.
     DrainTimeout,
     Revoked(Side),
+    /// With `--close-unhealthy`.
+    TargetUnhealthy,
     Refused(Refusal),
     NoRoute,
     /// With the fault in the route's files.
@@ -46,11 +49,13 @@ impl Outcome {
             Self::DrainTimeout => "drained",
             Self::Revoked(Side::Client) => "client_revoked",
             Self::Revoked(Side::Target) => "target_revoked",
+            Self::TargetUnhealthy => "target_unhealthy",
             Self::Refused(refusal) => refusal.outcome(),
             Self::NoRoute => "no_route",
             Self::RouteUnavailable(_) => "route_unavailable",
             Self::NoTarget(GroupError::AlpnRefused) => "alpn_refused",
             Self::NoTarget(GroupError::AllFailed(_)) => "no_target",
+            Self::NoTarget(GroupError::Full) => "targets_full",
         }
     }
 
@@ -78,6 +83,12 @@ impl Outcome {
 impl From<Refusal> for Outcome {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
+    }
+}
+
+impl From<Denial> for Outcome {
+    fn from(denial: Denial) -> Self {
+        Self::Refused(denial.into())
     }
 }
 

@@ -23,7 +23,9 @@ struct Snapshot {
 impl Routing {
     pub(crate) fn replace(&self, listeners: Vec<Arc<Listener>>) {
         let routes = listeners.iter().flat_map(|it| it.routes.iter().flatten());
-        let by_group = routes.rev().map(|it| (it.group.name.clone(), it.clone()));
+        let by_group = routes
+            .rev()
+            .flat_map(|route| route.groups().map(|it| (it.name.clone(), route.clone())));
         self.0.store(Arc::new(Snapshot {
             route_to_group: by_group.collect(),
             listeners,
@@ -43,19 +45,25 @@ impl Routing {
             .cloned()
     }
 
-    /// The CAs and CRLs that now guard the group of `route`, for a client that is already open.
+    /// The route that a client which is already open would get now.
+    pub(crate) fn route(&self, id: &ListenerId, server_name: Option<&str>) -> Option<Arc<Route>> {
+        self.listener(id)?
+            .route(server_name)?
+            .as_ref()
+            .ok()
+            .cloned()
+    }
+
+    /// The CAs and CRLs that now guard `group`, for a client whose route is now `by_name`.
     pub(crate) fn client_trust(
         &self,
-        id: &ListenerId,
-        server_name: Option<&str>,
-        route: &Route,
+        by_name: Option<&Arc<Route>>,
+        group: &str,
     ) -> Option<Arc<TrustStore>> {
-        let listener = self.listener(id);
-        let by_name = (listener.as_ref()).and_then(|it| it.route(server_name)?.as_ref().ok());
         let by_group = &self.0.load().route_to_group;
         let current = match by_name {
-            Some(same) if same.group.name == route.group.name => same,
-            _ => by_group.get(&route.group.name).or(by_name)?,
+            Some(same) if same.groups().any(|it| it.name == group) => same,
+            _ => by_group.get(group).or(by_name)?,
         };
         current.mode_config.tls()?.clients().cloned()
     }

@@ -61,7 +61,9 @@ impl Server for Proxy {
         }
         let old_listeners = self.routing.listeners();
         let listeners = config.listeners.into_iter().map(|listener| {
-            let previous = old_listeners.iter().find(|old| old.id == listener.id);
+            let previous = old_listeners
+                .iter()
+                .find(|old| old.id.name == listener.id.name);
             Listener::new(listener, &groups, previous.map(Arc::as_ref)).into()
         });
         self.routing.replace(listeners.collect());

@@ -12,10 +12,6 @@ fn check(rig: &Rig, flags: &str) -> Output {
     command.current_dir(rig.pki.folder.root()).run()
 }
 
-fn check_file(rig: &Rig, toml: &str) -> Output {
-    everyhop(&format!("proxy --check --config {}", rig.write_file(toml))).run()
-}
-
 #[test]
 fn a_flag_beats_the_environment_which_beats_the_file() {
     let rig = Rig::passthrough();
@@ -106,6 +102,42 @@ fn a_wrong_flag_is_named_with_its_fix() {
         ),
         ("--client-ca ca.pem", &["passthrough", "--client-ca"]),
         ("--alpn h2", &["offload"]),
+        (
+            "--allow-identity a.test",
+            &["passthrough", "--allow-identity"],
+        ),
+        (
+            "--mode originate --client-ca ca.pem",
+            &["originate", "--client-ca"],
+        ),
+        (
+            &format!("{tls} --allow-identity a.test"),
+            &["needs --client-ca"],
+        ),
+        ("--allow-identity CN=shop", &["\"shop\" alone"]),
+        ("--allow-identity 10.0.0.0/8", &["--allow-cidr"]),
+        ("--allow-cidr 10.1.2.3/8", &["10.0.0.0/8", "one address"]),
+        ("--allow-cidr office", &["10.0.0.0/16"]),
+        ("--max-rate-per-client 5/s", &["whole number"]),
+        ("--socket-mode rw", &["660"]),
+        ("--backup-target 127.0.0.1:1", &["twice"]),
+        (
+            "--target-max-connections 5 --warm-connections 5",
+            &["--warm-connections 0"],
+        ),
+        (
+            &format!("{tls} --target-pin target.pem"),
+            &["--target-pin", "--target-ca"],
+        ),
+        (&format!("{tls} --cert target.pem"), &["needs --key"]),
+        (
+            &format!("{tls} --cert target.pem --key target.key"),
+            &["same kind of key"],
+        ),
+        (
+            "--mode offload --cert proxy.pem --key proxy.key --client-ca ca.pem --target db.test:1",
+            &["db.test:1", "loopback"],
+        ),
         ("--target https://api:443", &["HOST:PORT"]),
         ("--target 127.0.0.1:1", &["twice"]),
         ("--idle-timeout 350", &["--idle-timeout", "60s"]),
@@ -224,10 +256,30 @@ fn a_mistake_in_the_file_is_named_with_its_place() {
             ),
             &["target-crl has no effect"],
         ),
+        (
+            "listen = '0.0.0.0:0'\nmode = 'originate'\ntarget = '127.0.0.1:1'",
+            &["127.0.0.1 or unix:PATH"],
+        ),
+        (
+            &format!("{listener}{route}mode = 'originate'\nallow-plaintext = true"),
+            &["no server name"],
+        ),
+        (
+            "listen = 'unix:a.sock'\ntarget = '127.0.0.1:1'\nallow-cidr = '10.0.0.0/8'",
+            &["--allow-cidr", "--socket-mode"],
+        ),
+        (
+            &format!("group.a.target = '127.0.0.1:1'\n{listener}{route}group = {{ a = 0 }}"),
+            &["not all 0"],
+        ),
+        (
+            &format!("group.a.target = '127.0.0.1:1'\n{listener}{route}group = {{ a = '90%' }}"),
+            &["whole number", "90%"],
+        ),
         ("listen\u{a0}= '127.0.0.1:0'", &["line 1", "u{a0}"]),
         ("listen = “127.0.0.1:0”", &["line 1", "plain quotes"]),
     ] {
-        assert_mentions(check_file(&rig, toml).failure(2), mentions);
+        assert_mentions(rig.check_file(toml).failure(2), mentions);
     }
 }
 
@@ -236,4 +288,29 @@ fn a_mistake_in_the_environment_names_its_variable() {
     let mut command = everyhop(&format!("proxy --check {MINIMAL}"));
     let output = command.env("EVERYHOP_IDLE_TIMEOUT", "soon").run();
     assert_mentions(output.failure(2), &["EVERYHOP_IDLE_TIMEOUT", "soon"]);
+}
+
+#[test]
+fn a_hint_never_leads_from_a_rule_to_a_setting_that_lifts_one() {
+    let rig = Rig::passthrough();
+    for typed in [
+        "allow-ip",
+        "allow-plan",
+        "allow-clients",
+        "allow-access",
+        "allow",
+    ] {
+        let in_file = rig.check_file(&format!("[[listener]]\n{typed} = '10.0.0.0/8'"));
+        for output in [in_file, check(&rig, &format!("--{typed} 10.0.0.0/8"))] {
+            let error = output.failure(2);
+            assert!(
+                !error.contains("plaintext") && !error.contains("weaker"),
+                "{error}"
+            );
+        }
+    }
+    assert_mentions(
+        rig.check_file("allow-plain = true").failure(2),
+        &["allow-plaintext"],
+    );
 }

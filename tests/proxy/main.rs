@@ -2,16 +2,20 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod access;
 mod access_log;
 mod admin;
 mod alpn;
 mod balancing;
 mod client_certificates;
 mod configuration;
+mod eligibility;
 mod health;
 mod hello;
 mod lifecycle;
 mod limits;
+mod names_and_keys;
+mod originate;
 mod other_servers;
 mod overload;
 mod proxy_protocol;

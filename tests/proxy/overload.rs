@@ -1,11 +1,11 @@
 //! No work for a client that has left, bounded work for one that stays, and no lockout at the limit.
 
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 
 use harness::{Peer, Port, Server, connect, echo};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
-use crate::rig::{Mode, Rig, logged};
+use crate::rig::{Mode, Rig, connect_as, connect_from, logged};
 
 const TLS_ERRORS: &str = "everyhop_proxy_target_errors_total{reason=\"tls\"}";
 
@@ -20,13 +20,6 @@ fn proxy_to(rig: &Rig, targets: impl Iterator<Item = SocketAddr>, more: &str) ->
 /// The kernel accepts for these, and nothing ever answers.
 fn hung_targets() -> [TcpListener; 6] {
     [(); 6].map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
-}
-
-fn connect_from(source: [u8; 4], proxy: &Server) -> TcpStream {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    socket.bind(&SocketAddr::from((source, 0)).into()).unwrap();
-    socket.connect(&proxy.addr().into()).unwrap();
-    socket.into()
 }
 
 #[test]
@@ -118,4 +111,19 @@ fn established_connections_stay_and_another_address_gets_the_reserve() {
         assert!(rig.client().connect(proxy.addr()).is_err());
         assert!(held.iter_mut().all(Peer::echoes));
     }
+}
+
+#[test]
+fn behind_a_balancer_the_address_in_the_header_is_the_one_that_counts() {
+    let rig = Rig::passthrough();
+    let target = rig.target(echo);
+    let flags = "--max-connections 16 --accept-proxy-protocol 127.0.0.1";
+    let proxy = rig.proxy(target.addr(), flags);
+    let from = |source| rig.client().handshake(connect_as(source, &proxy));
+    let mut held = [(); 16].map(|()| from("192.0.2.1").unwrap());
+    assert!(from("192.0.2.1").is_err());
+    assert_eq!(logged(&proxy, "shed")["client"], "192.0.2.1:1000");
+
+    assert!(from("192.0.2.2").unwrap().echoes());
+    assert!(held.iter_mut().all(Peer::echoes));
 }

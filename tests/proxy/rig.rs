@@ -1,11 +1,14 @@
 //! A proxy in one mode, with the certificates, targets and clients that suit that mode.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 
-use harness::{Client, ClientStream, Identity, Peer, Pki, Server, Target, echo};
+use harness::{
+    Client, ClientStream, Identity, Output, Peer, Pki, Run, Server, Target, connect, echo, everyhop,
+};
 use rustls::{AlertDescription, HandshakeKind};
 use serde_json::Value;
+use socket2::{Domain, Socket, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -86,6 +89,11 @@ impl Rig {
         self.pki.folder.write("proxy.toml", toml)
     }
 
+    /// Runs `--check` on a file with this text.
+    pub fn check_file(&self, toml: &str) -> Output {
+        everyhop(&format!("proxy --check --config {}", self.write_file(toml))).run()
+    }
+
     /// A proxy that has only a file.
     #[track_caller]
     pub fn proxy_from(&self, toml: &str) -> Server {
@@ -129,6 +137,26 @@ impl Rig {
     pub fn tags(&self, proxy: &Server, count: usize) -> String {
         (0..count).map(|_| ask(&mut self.connect(proxy))).collect()
     }
+}
+
+/// From another address of loopback.
+pub fn connect_from(source: [u8; 4], proxy: &Server) -> TcpStream {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.bind(&SocketAddr::from((source, 0)).into()).unwrap();
+    socket.connect(&proxy.addr().into()).unwrap();
+    socket.set_read_timeout(Some(harness::DEADLINE)).unwrap();
+    socket.into()
+}
+
+/// As a balancer does for a client at `source`, with a PROXY header.
+pub fn connect_as(source: &str, proxy: &Server) -> TcpStream {
+    let mut socket = connect(proxy.addr()).unwrap();
+    let header = match source.contains(':') {
+        true => format!("PROXY TCP6 {source} ::1 1000 443\r\n"),
+        false => format!("PROXY TCP4 {source} 127.0.0.1 1000 443\r\n"),
+    };
+    socket.send(header.as_bytes()).unwrap();
+    socket
 }
 
 pub fn answer_with(tag: char, mut stream: impl Peer) -> io::Result<()> {

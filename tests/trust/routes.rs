@@ -1,6 +1,7 @@
 //! A fault in one route's files harms that route alone, and no route opens another's target.
 
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::SeqCst;
 
 use harness::{Client, Identity, Peer, Pki, Run, Server, Target, echo, everyhop, wait_until};
 
@@ -213,6 +214,37 @@ fn a_renewal_gets_through_while_another_file_keeps_changing() {
     wait_until("the renewal", || {
         site.pki.folder.copy("side-ca.pem", &site.pki.ca);
         site.serves("renewed.example", proxy.addr())
+    });
+}
+
+#[test]
+fn a_file_that_keeps_changing_keeps_its_last_good_contents_until_it_settles() {
+    let site = Site::new();
+    let proxy = Server::start(&site.configure(0, "side-ca.pem"));
+    let presented = || proxy.hops()["hops"].to_string();
+    // Each parses, as a file does that is cut between two PEM blocks.
+    let other = Pki::new();
+    let partial = site.pki.leaf("partial").hosts(&["partial.example"]).issue();
+    let stranger = certs::Summary::of_chain(&Identity::read(&other.ca, &partial.key).chain());
+    let marks = ["partial.example", &stranger[0].sha256];
+    let is_writing = std::sync::atomic::AtomicBool::new(true);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            harness::poll(harness::DEADLINE, || {
+                site.pki.folder.copy("side-ca.pem", &other.ca);
+                site.pki.folder.copy("main.pem", &partial.cert);
+                site.pki.folder.copy("main.key", &partial.key);
+                (!is_writing.load(SeqCst)).then_some(())
+            })
+        });
+        site.pki.crl(&[]);
+        proxy.wait_for_log("reloaded");
+        let while_changing = presented();
+        is_writing.store(false, SeqCst);
+        assert!(!marks.iter().any(|it| while_changing.contains(it)));
+    });
+    wait_until("the settled files", || {
+        marks.iter().all(|it| presented().contains(it))
     });
 }
 

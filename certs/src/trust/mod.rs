@@ -28,6 +28,8 @@ pub struct Trust(Arc<Contents>);
 #[derive(Debug)]
 struct Contents {
     anchors: Anchors,
+    /// If there are any, their public keys are trusted, and nothing else is.
+    pins: Vec<Arc<Certificate>>,
     crls: Crls,
     source: CaSource,
     subjects: Vec<DistinguishedName>,
@@ -40,6 +42,8 @@ struct Contents {
 pub(crate) enum CaSource {
     Files,
     System,
+    /// The certificates are no CAs, but the peers' own.
+    Pins,
 }
 
 /// What is wrong with the CAs and CRLs themselves.
@@ -65,6 +69,10 @@ impl Trust {
         let mut digest = [0; 32];
         digest.copy_from_slice(digest::digest(&digest::SHA256, &hashes.concat()).as_ref());
 
+        let pins = match source {
+            CaSource::Pins => std::mem::take(&mut cas),
+            _ => Vec::new(),
+        };
         let now = now();
         let dates = cas.iter().map(|ca| &ca.summary);
         let changes = dates.flat_map(|ca| [ca.not_before, ca.not_after + 1]);
@@ -72,6 +80,7 @@ impl Trust {
             next_change: changes.filter(|at| *at > now).min().unwrap_or(i64::MAX),
             subjects: cas.iter().map(|ca| ca.subject.clone().into()).collect(),
             anchors: Anchors::new(&cas),
+            pins,
             crls: Crls::new(crls),
             source,
             digest,
@@ -88,10 +97,16 @@ impl Trust {
     pub fn verify(&self, chain: &[CertificateDer], peer: Peer) -> Result<i64, Rejection> {
         let chain = parse_chain(chain)?;
         let leaf = &chain[0];
+        // Whoever holds a pinned key can give it any name and dates, so they prove nothing.
+        if self.is_pinned() {
+            return self.search(&chain, peer.purpose());
+        }
         leaf.check_dates(now())?;
         let valid_until = self.search(&chain, peer.purpose())?;
-        if let Peer::Server(name) = peer {
-            leaf.check_name(name)?;
+        match peer {
+            Peer::Client => {}
+            Peer::Server(name) => leaf.check_name(name)?,
+            Peer::ServerUri(uri) => leaf.check_uri(uri)?,
         }
         Ok(valid_until.min(leaf.summary.not_after))
     }
@@ -108,6 +123,12 @@ impl Trust {
     }
 
     fn search(&self, chain: &[Certificate], purpose: Purpose) -> Result<i64, Rejection> {
+        if self.is_pinned() {
+            let leaf = &chain[0];
+            let has_key = |pin: &Arc<Certificate>| pin.public_key == leaf.public_key;
+            leaf.require(self.0.pins.iter().any(has_key), Reason::NotPinned)?;
+            return leaf.check_key().map(|()| i64::MAX);
+        }
         let search = PathSearch {
             anchors: &self.0.anchors,
             crls: &self.0.crls,
@@ -122,7 +143,12 @@ impl Trust {
     /// Empty for the system's roots.
     pub fn authorities(&self) -> Vec<Summary> {
         let named = self.cas().filter(|_| self.0.source == CaSource::Files);
-        named.map(|ca| ca.summary.clone()).collect()
+        let pins = self.0.pins.iter().map(Arc::as_ref);
+        named.chain(pins).map(|ca| ca.summary.clone()).collect()
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.0.source == CaSource::Pins
     }
 
     pub fn checks_revocation(&self) -> bool {
@@ -191,7 +217,7 @@ impl Trust {
                 ));
             }
         }
-        if self.0.source == CaSource::System {
+        if self.0.source != CaSource::Files {
             return findings;
         }
 
@@ -268,13 +294,15 @@ pub enum Peer<'a> {
     Client,
     /// With the name that was dialled.
     Server(&'a ServerName<'a>),
+    /// With the URI name that it must hold, such as a SPIFFE ID.
+    ServerUri(&'a str),
 }
 
 impl Peer<'_> {
     pub fn purpose(self) -> Purpose {
         match self {
             Self::Client => Purpose::Client,
-            Self::Server(_) => Purpose::Server,
+            Self::Server(_) | Self::ServerUri(_) => Purpose::Server,
         }
     }
 }

@@ -39,6 +39,7 @@ impl Tls {
                 cas: args.redis_ca.clone(),
                 crls: args.redis_crl.clone(),
                 ca_flag: "--redis-ca",
+                are_pins: false,
             },
             key_pair: KeyPairFiles::new(&args.redis_cert, &args.redis_key, "--redis-", "Redis")?,
         };

@@ -1,7 +1,7 @@
 //! A listener's settings, and the acceptor of the backend's and the admin endpoint's clients.
 
 use std::future::pending;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,8 @@ use certs::{KeyExchange, Policy, Purpose, TrustFiles, Version};
 use ipnet::IpNet;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep_until};
-use transport::{CertificateDer, KeyPairFiles, ServerTls, ServerTlsSettings, TrustWatch, Verdict};
+use transport::net::Address;
+use transport::{Action, CertificateDer, KeyPairFiles, ServerTls, ServerTlsSettings, TrustWatch};
 
 use crate::admission::{Admission, Refusal};
 use crate::client::{Client, ListenerId};
@@ -24,17 +25,21 @@ use crate::{change, units};
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Listener")]
 pub struct ListenArgs {
-    /// Address to listen on, such as 0.0.0.0:443 or [::]:443; port 0 picks a free one
-    #[arg(long, value_name = "ADDR", value_parser = units::address)]
-    pub listen: Option<SocketAddr>,
+    /// Address to listen on, such as 0.0.0.0:443, [::]:443 or unix:PATH; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", value_parser = units::listen_address)]
+    pub listen: Option<Address>,
 
-    /// Certificate chain to present to clients (PEM)
-    #[arg(long, value_name = "FILE")]
-    pub cert: Option<PathBuf>,
+    /// Permissions of a Unix socket to listen on
+    #[arg(long, value_name = "MODE", default_value = "600", value_parser = units::socket_mode)]
+    pub socket_mode: u32,
 
-    /// Private key of --cert (PEM)
+    /// Certificate chain to present to clients (PEM); repeat it for an ECDSA and an RSA one
     #[arg(long, value_name = "FILE")]
-    pub key: Option<PathBuf>,
+    pub cert: Vec<PathBuf>,
+
+    /// Private key of each --cert (PEM)
+    #[arg(long, value_name = "FILE")]
+    pub key: Vec<PathBuf>,
 
     /// Require a client certificate from this CA; repeatable
     #[arg(long, value_name = "FILE")]
@@ -53,7 +58,7 @@ pub struct ListenArgs {
     pub key_exchange: Vec<KeyExchange>,
 
     /// Require and trust a PROXY header (v1 or v2) from this network; repeatable
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = units::network)]
     pub accept_proxy_protocol: Vec<IpNet>,
 
     /// Time from accepting a client to the end of its handshake
@@ -70,7 +75,6 @@ pub struct ListenArgs {
 pub struct Acceptor {
     pub id: ListenerId,
     pub(crate) tls: Option<ServerTls>,
-    pub(crate) trusted_proxies: Vec<IpNet>,
     pub(crate) handshake_timeout: Duration,
 }
 
@@ -86,7 +90,6 @@ impl Acceptor {
         Ok(Self {
             id,
             tls: tls.transpose()?,
-            trusted_proxies: args.accept_proxy_protocol.clone(),
             handshake_timeout: args.handshake_timeout,
         })
     }
@@ -99,9 +102,7 @@ impl Acceptor {
         counter: &HandshakeCounter,
     ) -> Result<TrustWatch, Refusal> {
         let mut admission = Admission::new(client, self.handshake_timeout);
-        admission
-            .read_proxy_header(client, &self.trusted_proxies)
-            .await?;
+        admission.read_proxy_header(client).await?;
         let Some(tls) = &self.tls else {
             return admission.finish().map(|()| TrustWatch::default());
         };
@@ -133,16 +134,12 @@ impl Acceptor {
             }
             let (acceptor, drain_timeout) = current();
             let required = acceptor.and_then(|it| it.tls.as_ref()?.clients().cloned());
-            match Box::pin(trust.reverify(chain, Purpose::Client, required)).await {
-                Some(Verdict::Revoked) => {
+            match Box::pin(trust.reverify(chain, Purpose::Client, required, address)).await {
+                Action::Keep => deadline = None,
+                Action::Drain => _ = deadline.get_or_insert(Instant::now() + drain_timeout),
+                Action::Reset => {
                     return tracing::warn!(client = %address, "closed the connection of a revoked client");
                 }
-                Some(Verdict::Untrusted(error)) if deadline.is_none() => {
-                    tracing::warn!(client = %address, error, "draining a client that is no longer trusted");
-                    deadline = Some(Instant::now() + drain_timeout);
-                }
-                Some(Verdict::Trusted) => deadline = None,
-                _ => {}
             }
             if deadline.is_some() || phase() >= Phase::Draining {
                 let _ = drain.set(());
@@ -164,13 +161,13 @@ impl Acceptor {
     pub fn hop(&self, counter: &HandshakeCounter) -> Hop {
         let transport = match self.tls {
             Some(_) => Transport::Tls,
-            None => Transport::Plaintext,
+            None => Transport::plain_to(&self.id.address),
         };
         Hop {
             listener: Some(self.id.name.clone()),
             policy: self.tls.as_ref().map(hops::Policy::of_server),
-            proxy_protocol: !self.trusted_proxies.is_empty(),
-            ..Hop::new(Direction::Inbound, self.id.address, transport, counter)
+            proxy_protocol: !self.id.trusted_proxies.is_empty(),
+            ..Hop::new(Direction::Inbound, &self.id.address, transport, counter)
         }
     }
 }
@@ -182,40 +179,34 @@ impl ListenArgs {
             self.client_crl.is_empty() || !self.client_ca.is_empty(),
             "--client-crl needs --client-ca, the CA whose certificates it revokes"
         );
-        let key_pair = KeyPairFiles::new(&self.cert, &self.key, "--", owner)?;
+        let key_pairs = KeyPairFiles::all(&self.cert, &self.key, owner)?;
         ensure!(
-            key_pair.is_some() || self.client_ca.is_empty(),
+            !key_pairs.is_empty() || self.client_ca.is_empty(),
             "--client-ca needs TLS here: add --cert and --key"
         );
-        Ok(key_pair.map(|key_pair| ServerTlsSettings {
+        Ok((!key_pairs.is_empty()).then(|| ServerTlsSettings {
             policy: Policy {
                 min_version: self.min_tls,
                 key_exchange: self.key_exchange.clone(),
             },
-            key_pair,
+            key_pairs,
             clients: (!self.client_ca.is_empty()).then(|| TrustFiles {
                 cas: self.client_ca.clone(),
                 crls: self.client_crl.clone(),
                 ca_flag: "--client-ca",
+                are_pins: false,
             }),
         }))
     }
 
     pub fn id(&self, name: &str) -> Result<ListenerId> {
-        let Some(address) = self.listen else {
+        let Some(address) = self.listen.clone() else {
             bail!("--listen is missing; give the address to listen on, such as 0.0.0.0:443");
         };
         Ok(ListenerId {
-            name: name.to_owned(),
-            address,
+            socket_mode: self.socket_mode,
+            trusted_proxies: self.accept_proxy_protocol.clone(),
+            ..ListenerId::new(name, address)
         })
     }
-}
-
-fn network(text: &str) -> Result<IpNet, &'static str> {
-    let parsed = text
-        .trim()
-        .parse()
-        .or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
-    parsed.map_err(|_| "expected a network such as 10.0.0.0/16, or one address")
 }

@@ -1,7 +1,6 @@
 //! The read-only admin endpoint. It runs beside the workers, so load cannot silence it.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::{Notify, Semaphore, SetOnce};
+use transport::net::Address;
 use transport::{KeyPairFiles, ServerTlsSettings};
 
 use crate::acceptor::Acceptor;
@@ -38,25 +38,22 @@ pub(crate) struct Admin<S> {
     server: Arc<S>,
     pub(crate) acceptor: ArcSwapOption<Acceptor>,
     /// Each listener's name, and the address that it really has.
-    pub(crate) listener_addresses: ArcSwap<Vec<(String, SocketAddr)>>,
+    pub(crate) listener_addresses: ArcSwap<Vec<(String, Address)>>,
     permits: Semaphore,
     close_oldest: Notify,
     handshakes: HandshakeCounter,
 }
 
 pub(crate) fn listener(args: &ProcessArgs) -> Option<ListenerId> {
-    args.admin.map(|address| ListenerId {
-        name: NAME.into(),
-        address,
-    })
+    args.admin
+        .map(|address| ListenerId::new(NAME, Address::Tcp(address)))
 }
 
 /// `None` also when its files have a fault, which must harm nothing else.
 pub(crate) fn load_acceptor(args: &ProcessArgs, loader: &mut Loader) -> Result<Option<Acceptor>> {
-    let Some(id) = listener(args) else {
+    let Some((id, address)) = listener(args).zip(args.admin) else {
         return Ok(None);
     };
-    let address = id.address;
     let key_pair = KeyPairFiles::new(&args.admin_cert, &args.admin_key, "--admin-", NAME)?;
     ensure!(
         key_pair.is_some() || args.allows_plaintext_at(address),
@@ -73,11 +70,12 @@ pub(crate) fn load_acceptor(args: &ProcessArgs, loader: &mut Loader) -> Result<O
     );
     let settings = key_pair.map(|key_pair| ServerTlsSettings {
         policy: Policy::default(),
-        key_pair,
+        key_pairs: vec![key_pair],
         clients: (!args.admin_client_ca.is_empty()).then(|| TrustFiles {
             cas: args.admin_client_ca.clone(),
             crls: args.admin_client_crl.clone(),
             ca_flag: "--admin-client-ca",
+            are_pins: false,
         }),
     });
     match settings
@@ -87,7 +85,6 @@ pub(crate) fn load_acceptor(args: &ProcessArgs, loader: &mut Loader) -> Result<O
         Ok(tls) => Ok(Some(Acceptor {
             id,
             tls,
-            trusted_proxies: Vec::new(),
             handshake_timeout: Duration::from_secs(10),
         })),
         Err(fault) => {

@@ -4,30 +4,35 @@ use std::future::{pending, poll_fn};
 use std::io;
 use std::time::Duration;
 
-use ipnet::IpNet;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 use tracing::debug;
 use transport::hello::{self, ClientHello};
 use transport::{ServerTls, TrustWatch, limiter, proxy_protocol};
 
-use crate::client::{ADMIN_LISTENER, Client};
-use crate::fairness::Evictable;
+use crate::access::Denial;
+use crate::client::Client;
+use crate::fairness::{AddressPermit, Evictable};
 use crate::telemetry::hops::HandshakeCounter;
-use crate::telemetry::metrics::{GaugeGuard, HANDSHAKES_SHED, HANDSHAKES_WAITING};
+use crate::telemetry::metrics::{
+    CONNECTIONS_REFUSED, GaugeGuard, HANDSHAKES_SHED, HANDSHAKES_WAITING,
+};
 
 /// A usual hello fits in this, so clients with large ones cannot get others refused.
 const UNBUDGETED_BYTES: usize = 4 << 10;
-/// What all clients together may have buffered beyond that, before their handshakes.
+/// What all clients together may have buffered beyond that, until their handshakes end.
 static BUFFER_BUDGET: Semaphore = Semaphore::const_new(32 << 20);
 
 /// One client's `--handshake-timeout`, and its share of the buffer budget.
 pub struct Admission {
     deadline: Instant,
-    buffered: Vec<SemaphorePermit<'static>>,
+    buffered: BufferShare,
     /// Absent for the admin endpoint, whose clients are outside `--max-connections`.
     evictable: Option<Evictable>,
 }
+
+#[derive(Default)]
+struct BufferShare(Vec<SemaphorePermit<'static>>);
 
 /// Why a client never got as far as its first application byte.
 #[derive(Debug, thiserror::Error)]
@@ -50,10 +55,14 @@ pub enum Refusal {
         limiter::MAX_QUEUED
     )]
     QueueFull,
-    #[error("large hellos and PROXY headers already take all of their 32 MiB")]
+    #[error("large handshake messages and PROXY headers already take all of their 32 MiB")]
     BufferBudget,
     #[error("at --max-connections, an address with fewer connections took this handshake's place")]
     Evicted,
+    #[error("the server is at --max-connections")]
+    ConnectionLimit,
+    #[error(transparent)]
+    Denied(#[from] Denial),
     #[error("the client left while it waited for its handshake")]
     Left,
     #[error("the client {}", certs::explain_io(.0, "--client-ca", None))]
@@ -69,7 +78,8 @@ impl Refusal {
             Self::NotTls => "not_tls",
             Self::HelloTooLarge => "hello_too_large",
             Self::Timeout => "handshake_timeout",
-            Self::QueueFull | Self::BufferBudget | Self::Evicted => "shed",
+            Self::QueueFull | Self::BufferBudget | Self::Evicted | Self::ConnectionLimit => "shed",
+            Self::Denied(denial) => denial.outcome(),
             Self::Left => "client_left",
             Self::Handshake(_) => "client_tls_error",
         }
@@ -81,9 +91,8 @@ impl Admission {
         debug!(client = %client.address, listener = client.listener.name, "accepted");
         Self {
             deadline: (client.accepted + handshake_timeout).into(),
-            buffered: Vec::new(),
-            evictable: (client.listener.name != ADMIN_LISTENER)
-                .then(|| Evictable::new(client.address.ip())),
+            buffered: BufferShare::default(),
+            evictable: (client.permit.as_ref()).map(|_| Evictable::new(client.address.ip())),
         }
     }
 
@@ -92,17 +101,10 @@ impl Admission {
         self.deadline += time;
     }
 
-    /// A peer in `trusted_proxies` must open with a PROXY header. No other peer's is read.
-    pub async fn read_proxy_header(
-        &mut self,
-        client: &mut Client,
-        trusted_proxies: &[IpNet],
-    ) -> Result<(), Refusal> {
+    /// A trusted proxy must open with a PROXY header. No other peer's is read.
+    pub async fn read_proxy_header(&mut self, client: &mut Client) -> Result<(), Refusal> {
         let peer = client.address;
-        if !trusted_proxies
-            .iter()
-            .any(|network| network.contains(&peer.ip()))
-        {
+        if !client.listener.trusts(peer.ip()) {
             return Ok(());
         }
         let header = loop {
@@ -115,6 +117,15 @@ impl Admission {
         client.address = header.source.unwrap_or(peer);
         debug!(client = %client.address, %peer, "read a PROXY header");
         client.proxy_header = Some(header.into());
+
+        // Only now can the connection be counted against the client's own address.
+        self.finish()?;
+        client.permit = AddressPermit::acquire(client.address.ip());
+        if client.permit.is_none() {
+            CONNECTIONS_REFUSED.inc();
+            return Err(Refusal::ConnectionLimit);
+        }
+        self.evictable = Some(Evictable::new(client.address.ip()));
         Ok(())
     }
 
@@ -181,9 +192,11 @@ impl Admission {
         alpn: Vec<Vec<u8>>,
         counter: &HandshakeCounter,
     ) -> Result<TrustWatch, Refusal> {
-        let trust = self
-            .in_time(tls.accept(&mut client.stream, hello, alpn))
-            .await??;
+        let mut buffered = std::mem::take(&mut self.buffered);
+        let reserve = |size| buffered.grow_to(size).map_err(io::Error::other);
+        let handshake = tls.accept(&mut client.stream, hello, alpn, reserve);
+        let result = self.in_time(handshake).await?;
+        let trust = result.map_err(|error| error.downcast().unwrap_or_else(Refusal::Handshake))?;
         self.finish()?;
         counter.record(&client.stream);
         debug!(
@@ -200,12 +213,7 @@ impl Admission {
             Err(_) if stream.peeked().is_empty() => return Err(Refusal::Probe),
             result => result?,
         }
-        while (self.buffered.len() + 1) * UNBUDGETED_BYTES < stream.peeked().len() {
-            let permit = BUFFER_BUDGET.try_acquire_many(UNBUDGETED_BYTES as u32);
-            self.buffered
-                .push(permit.map_err(|_| shed(Refusal::BufferBudget))?);
-        }
-        Ok(())
+        self.buffered.grow_to(stream.peeked().len())
     }
 
     async fn in_time<T>(&mut self, step: impl Future<Output = T>) -> Result<T, Refusal> {
@@ -225,6 +233,16 @@ impl Admission {
             () = evicted => Err(shed(Refusal::Evicted)),
             done = step => Ok(done),
         }
+    }
+}
+
+impl BufferShare {
+    fn grow_to(&mut self, size: usize) -> Result<(), Refusal> {
+        while (self.0.len() + 1) * UNBUDGETED_BYTES < size {
+            let permit = BUFFER_BUDGET.try_acquire_many(UNBUDGETED_BYTES as u32);
+            (self.0).push(permit.map_err(|_| shed(Refusal::BufferBudget))?);
+        }
+        Ok(())
     }
 }
 

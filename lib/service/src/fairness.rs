@@ -2,21 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
+use std::num::NonZeroU64;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::oneshot;
 
 /// An address with fewer connections than this may use the reserve.
 const FEW_CONNECTIONS: usize = 8;
+/// The least number of connections that may wait for their PROXY header beyond the reserve.
+const MIN_AWAITING_HEADER: usize = 16;
 
 static TABLE: LazyLock<Mutex<Table>> = LazyLock::new(Mutex::default);
 
 /// An IPv4 address, or the /64 of an IPv6 one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Source(u64);
+pub(crate) struct Source(NonZeroU64);
 
 #[derive(Default)]
 struct Table {
+    limit: usize,
+    /// The sum of `open`.
+    total: usize,
     open: HashMap<Source, usize>,
     /// Oldest first. Dropping a sender evicts its handshake.
     unfinished: HashMap<Source, BTreeMap<u64, oneshot::Sender<()>>>,
@@ -39,11 +45,26 @@ pub(crate) fn reserve(limit: usize) -> usize {
     (limit / 16).clamp(1, 256)
 }
 
+pub(crate) fn set_limit(limit: usize) {
+    table().limit = limit;
+}
+
+pub(crate) fn limit() -> usize {
+    table().limit
+}
+
 impl AddressPermit {
-    /// `open` is the count of all connections. At the limit, this may evict a handshake.
-    pub(crate) fn acquire(address: IpAddr, open: usize, limit: usize) -> Option<Self> {
+    /// At the limit, this may evict a handshake.
+    pub(crate) fn acquire(address: IpAddr) -> Option<Self> {
         let source = Source::of(address);
-        table().admit(source, open, limit).then(|| Self(source))
+        let is_admitted = table().admit(source);
+        is_admitted.then(|| Self(source))
+    }
+
+    /// For a connection from a trusted proxy, until its PROXY header gives the client's address.
+    pub(crate) fn awaiting_header() -> Option<Self> {
+        let is_admitted = table().admit_unknown();
+        is_admitted.then(|| Self(Source::UNKNOWN))
     }
 }
 
@@ -82,8 +103,10 @@ impl Drop for Evictable {
 }
 
 impl Table {
-    fn admit(&mut self, source: Source, open: usize, limit: usize) -> bool {
-        let own = self.open.get(&source).copied().unwrap_or(0);
+    fn admit(&mut self, source: Source) -> bool {
+        let limit = self.limit;
+        let open = self.total - self.count(Source::UNKNOWN);
+        let own = self.count(source);
         let has_few = own < FEW_CONNECTIONS.min(limit.div_ceil(2));
         // A lone handshake is probably an honest one, so it is evicted last.
         let is_admitted = open < limit
@@ -91,9 +114,28 @@ impl Table {
             || (has_few && open < limit + reserve(limit))
             || self.evict_for(own);
         if is_admitted {
-            self.open.insert(source, own + 1);
+            self.add(source);
         }
         is_admitted
+    }
+
+    fn admit_unknown(&mut self) -> bool {
+        let reserve = reserve(self.limit);
+        let is_admitted = self.total < self.limit + reserve + reserve.max(MIN_AWAITING_HEADER)
+            || self.evict_for(0);
+        if is_admitted {
+            self.add(Source::UNKNOWN);
+        }
+        is_admitted
+    }
+
+    fn count(&self, source: Source) -> usize {
+        self.open.get(&source).copied().unwrap_or(0)
+    }
+
+    fn add(&mut self, source: Source) {
+        *self.open.entry(source).or_default() += 1;
+        self.total += 1;
     }
 
     /// Evicts the oldest handshake of the address that has most, if they outnumber the newcomer's
@@ -108,6 +150,7 @@ impl Table {
     }
 
     fn release(&mut self, source: Source) {
+        self.total -= 1;
         match self.open.get_mut(&source) {
             Some(count @ 2..) => *count -= 1,
             _ => _ = self.open.remove(&source),
@@ -140,12 +183,16 @@ impl Table {
 }
 
 impl Source {
-    fn of(address: IpAddr) -> Self {
-        Self(match address {
+    /// A multicast prefix, which no client has.
+    const UNKNOWN: Self = Self(NonZeroU64::MAX);
+
+    pub(crate) fn of(address: IpAddr) -> Self {
+        let bits = match address.to_canonical() {
             // This lies in the reserved ::/8, so it cannot collide with a real /64.
             IpAddr::V4(v4) => v4.to_ipv6_mapped().to_bits() as u64,
             IpAddr::V6(v6) => (v6.to_bits() >> 64) as u64,
-        })
+        };
+        Self(NonZeroU64::MIN.saturating_add(bits.min(u64::MAX - 2)))
     }
 }
 
@@ -159,6 +206,10 @@ mod tests {
 
     use super::*;
 
+    fn source(host: u8) -> Source {
+        Source::of([192, 0, 2, host].into())
+    }
+
     #[test]
     fn an_ipv6_client_is_its_64() {
         let source = |text: &str| Source::of(text.parse().unwrap());
@@ -169,10 +220,14 @@ mod tests {
 
     #[test]
     fn a_lone_handshake_is_spared_while_the_reserve_has_room() {
-        let mut table = Table::default();
-        let (id, _) = table.begin_handshake(Source(1));
-        assert!(table.admit(Source(2), 101, 100));
-        assert!(table.end_handshake(Source(1), id));
+        let mut table = Table {
+            limit: 100,
+            total: 101,
+            ..Table::default()
+        };
+        let (id, _) = table.begin_handshake(source(1));
+        assert!(table.admit(source(2)));
+        assert!(table.end_handshake(source(1), id));
     }
 
     proptest! {
@@ -182,13 +237,11 @@ mod tests {
             limit in 1..40usize,
             finishes in prop::collection::vec(any::<bool>(), 100),
         ) {
-            let [flooder, other] = [Source(1), Source(2)];
-            let mut table = Table::default();
-            let mut open = 0;
-            let flood = |table: &mut Table, open: &mut usize| {
+            let [flooder, other] = [source(1), source(2)];
+            let mut table = Table { limit, ..Table::default() };
+            let flood = |table: &mut Table| {
                 for finishes in &finishes {
-                    if table.admit(flooder, *open, limit) {
-                        *open += 1;
+                    if table.admit(flooder) {
                         let (id, _) = table.begin_handshake(flooder);
                         if *finishes {
                             table.end_handshake(flooder, id);
@@ -196,12 +249,12 @@ mod tests {
                     }
                 }
             };
-            flood(&mut table, &mut open);
-            prop_assert_eq!(open, limit);
+            flood(&mut table);
+            prop_assert_eq!(table.total, limit);
 
-            prop_assert!(table.admit(other, open, limit));
+            prop_assert!(table.admit(other));
             let (id, _) = table.begin_handshake(other);
-            flood(&mut table, &mut open);
+            flood(&mut table);
             prop_assert!(table.end_handshake(other, id));
         }
     }

@@ -9,12 +9,13 @@ use certs::{Identity, Policy, Trust, Verifier};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use hyper::{Request, Response, header};
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use url::{Position, Url};
 
+const USER_AGENT: &str = concat!("everyhop/", env!("CARGO_PKG_VERSION"));
 const MAX_BODY_SIZE: usize = 64 << 20;
 
 /// Returns the answer whatever its status, and follows no redirect. `tls` serves `https` URLs.
@@ -71,14 +72,25 @@ where
 {
     let request = Request::get(path)
         .header(header::HOST, host)
-        .header(
-            header::USER_AGENT,
-            concat!("everyhop/", env!("CARGO_PKG_VERSION")),
-        )
+        .header(header::USER_AGENT, USER_AGENT)
         .header(header::CONNECTION, "close")
         .body(Empty::<Bytes>::new())?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    Ok(sender.send_request(request).await?)
+}
+
+/// The same, over TLS that has agreed on `h2`.
+pub async fn get_over_http2<S>(stream: S, host: &str, path: &str) -> Result<Response<Incoming>>
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let request = Request::get(format!("https://{host}{path}"))
+        .header(header::USER_AGENT, USER_AGENT)
+        .body(Empty::<Bytes>::new())?;
+    let (mut sender, connection) =
+        hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
     tokio::spawn(connection);
     Ok(sender.send_request(request).await?)
 }

@@ -4,10 +4,12 @@
 //! A server implements [`Server`] and hands itself to [`run`].
 
 mod acceptor;
+pub mod access;
 mod admin;
 mod admission;
 pub mod change;
 mod client;
+pub mod drained;
 mod fairness;
 pub mod fetch;
 pub mod html;
@@ -27,6 +29,6 @@ pub use phase::{Phase, phase};
 pub use process::run;
 pub use process_args::ProcessArgs;
 pub use server::Server;
-pub use settings::{Flags, Loader, Table};
+pub use settings::{Flags, Loader, Table, may_suggest};
 pub use telemetry::{hops, log, metrics};
 pub use usage::{exit_code, usage};

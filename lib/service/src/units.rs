@@ -1,7 +1,10 @@
 //! Parsers for the values that flags take.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
+
+use ipnet::IpNet;
+use transport::net::Address;
 
 /// Adding anything longer to a clock could overflow it.
 const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
@@ -20,6 +23,16 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
         .ok_or("it must be longer than zero".into())
 }
 
+/// Zero means no timeout, and becomes the longest duration.
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    duration(text).map(|found| if found.is_zero() { MAX_DURATION } else { found })
+}
+
+/// Zero means no limit, so that a table can undo one that it inherits.
+pub fn limit(text: &str) -> Result<u32, &'static str> {
+    (text.trim().parse()).map_err(|_| "expected a whole number such as 100, or 0 for no limit")
+}
+
 pub fn size(text: &str) -> Result<usize, String> {
     let bytes = text.trim().parse::<bytesize::ByteSize>().ok();
     bytes
@@ -31,4 +44,23 @@ pub fn size(text: &str) -> Result<usize, String> {
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let numeric = text.trim().replacen("localhost:", "127.0.0.1:", 1).parse();
     numeric.map_err(|_| "expected an IP address and a port, such as 0.0.0.0:443 or [::]:443".into())
+}
+
+pub(crate) fn listen_address(text: &str) -> Result<Address, String> {
+    match Address::parse_unix(text) {
+        Some(path) => Ok(Address::Unix(path?)),
+        None => (address(text).map(Address::Tcp)).map_err(|fault| fault + ", or unix:PATH"),
+    }
+}
+
+pub(crate) fn socket_mode(text: &str) -> Result<u32, &'static str> {
+    let mode = u32::from_str_radix(text.trim(), 8).ok();
+    (mode.filter(|mode| (0o600..=0o777).contains(mode)))
+        .ok_or("expected octal permissions from 600 to 777, such as \"660\"")
+}
+
+pub(crate) fn network(text: &str) -> Result<IpNet, &'static str> {
+    let text = text.trim();
+    let parsed = (text.parse()).or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    parsed.map_err(|_| "expected a network such as 10.0.0.0/16, or one address")
 }

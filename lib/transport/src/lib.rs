@@ -20,6 +20,6 @@ pub use error::{Alert, TlsError};
 pub use rustls::pki_types::{CertificateDer, DnsName, ServerName};
 pub use stream::{End, Received, Stream};
 pub use tls::{
-    ClientTls, ClientTlsSettings, Connector, KeyPairFiles, Resumption, ServerTls,
+    Action, ClientTls, ClientTlsSettings, Connector, KeyPairFiles, Resumption, ServerTls,
     ServerTlsSettings, TrustWatch, Verdict,
 };

@@ -1,4 +1,4 @@
-//! What only Linux offers: splice(2), and the length of a socket's send queue.
+//! What only Linux offers: splice(2), and the sizes of a socket's queues.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -92,4 +92,27 @@ pub(crate) fn send_queue_len(socket: &TcpStream) -> usize {
     // SAFETY: the descriptor is open while `socket` is borrowed, and TIOCOUTQ writes one int.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) };
     usize::try_from(count).unwrap_or(0)
+}
+
+/// What the kernel has allocated for the socket's queues. No safe wrapper offers this option.
+#[expect(unsafe_code)]
+pub(crate) fn queue_memory(socket: &TcpStream) -> usize {
+    let mut counts = [0u32; 9];
+    let mut size = size_of_val(&counts) as libc::socklen_t;
+    let into = counts.as_mut_ptr().cast();
+    let descriptor = socket.as_raw_fd();
+    // SAFETY: the descriptor is open while `socket` is borrowed, and at most `size` bytes are written.
+    unsafe {
+        libc::getsockopt(
+            descriptor,
+            libc::SOL_SOCKET,
+            libc::SO_MEMINFO,
+            into,
+            &raw mut size,
+        )
+    };
+    let count = |index: libc::c_int| counts[index as usize] as usize;
+    // TCP counts its send queue in the first of these two, and a Unix socket in the second.
+    let sent = count(libc::SK_MEMINFO_WMEM_QUEUED).max(count(libc::SK_MEMINFO_WMEM_ALLOC));
+    count(libc::SK_MEMINFO_RMEM_ALLOC) + sent
 }

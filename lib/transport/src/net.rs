@@ -1,12 +1,16 @@
-//! TCP sockets, with the options that every hop uses.
+//! TCP and Unix sockets, with the options that every hop uses.
 
-use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::fs::{self, Permissions};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
+use std::{fmt, io};
 
 use rustix::net::RecvFlags;
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
 use tokio::io::Interest;
 use tokio::net::{TcpSocket, TcpStream, ToSocketAddrs, lookup_host};
 
@@ -14,6 +18,66 @@ use tokio::net::{TcpSocket, TcpStream, ToSocketAddrs, lookup_host};
 const BACKLOG: i32 = 65_535;
 #[cfg(target_os = "linux")]
 const MAX_UNSENT: u32 = 256 << 10;
+
+/// Where a stream socket listens.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+impl Address {
+    /// Reads `unix:PATH`. `None` if `text` has another form.
+    pub fn parse_unix(text: &str) -> Option<Result<PathBuf, &'static str>> {
+        let path = text.trim().strip_prefix("unix:")?;
+        let path = path
+            .strip_prefix("//")
+            .filter(|it| it.starts_with('/'))
+            .unwrap_or(path);
+        Some(Self::socket_path(path))
+    }
+
+    pub fn socket_path(path: &str) -> Result<PathBuf, &'static str> {
+        match SockAddr::unix(path) {
+            Ok(_) if !path.is_empty() => Ok(path.into()),
+            _ => Err("a Unix socket needs a path of at most 107 bytes, such as /run/app/db.sock"),
+        }
+    }
+
+    pub fn of_listener(socket: &Socket) -> io::Result<Self> {
+        let local = socket.local_addr()?;
+        let path = local.as_pathname().map(|path| Self::Unix(path.into()));
+        (local.as_socket().map(Self::Tcp).or(path)).ok_or(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn tcp(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Tcp(address) => Some(*address),
+            Self::Unix(_) => None,
+        }
+    }
+
+    /// Whether traffic to it crosses no network.
+    pub fn is_local(&self) -> bool {
+        (self.tcp()).is_none_or(|address| is_loopback(&address.ip().to_string()))
+    }
+
+    pub async fn connect(&self, speaks_first: SpeaksFirst) -> io::Result<TcpStream> {
+        match self {
+            Self::Tcp(address) => connect(*address, speaks_first).await,
+            Self::Unix(path) => connect_unix(path).await,
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(f),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
 
 /// Who sends the first bytes of a connection.
 #[derive(Clone, Copy)]
@@ -65,7 +129,43 @@ pub async fn connect(address: SocketAddr, speaks_first: SpeaksFirst) -> io::Resu
     socket.connect(address).await
 }
 
-pub fn bind(address: SocketAddr, mode: Ipv6Mode) -> io::Result<TcpListener> {
+/// A connected Unix socket takes the same system calls as a TCP one, so both have one type.
+async fn connect_unix(path: &Path) -> io::Result<TcpStream> {
+    let socket = unix_socket()?;
+    loop {
+        match socket.connect(&SockAddr::unix(path)?) {
+            // The listener's backlog is full, and no event says when it has room.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                tokio::time::sleep(Duration::from_millis(5)).await
+            }
+            result => break result?,
+        }
+    }
+    TcpStream::from_std(OwnedFd::from(socket).into())
+}
+
+/// Replaces a socket file that nothing listens on. Nobody can connect before `mode` applies.
+pub fn bind_unix(path: &Path, mode: u32) -> io::Result<Socket> {
+    let address = SockAddr::unix(path)?;
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    let is_refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+    if is_socket && unix_socket()?.connect(&address).is_err_and(is_refused) {
+        fs::remove_file(path)?;
+    }
+    let socket = unix_socket()?;
+    socket.bind(&address)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    socket.listen(BACKLOG)?;
+    Ok(socket)
+}
+
+fn unix_socket() -> io::Result<Socket> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+pub fn bind(address: SocketAddr, mode: Ipv6Mode) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
@@ -74,7 +174,7 @@ pub fn bind(address: SocketAddr, mode: Ipv6Mode) -> io::Result<TcpListener> {
     set_options(SockRef::from(&socket))?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
-    Ok(socket.into())
+    Ok(socket)
 }
 
 /// Accepted sockets inherit these from their listener.

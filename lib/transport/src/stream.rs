@@ -1,4 +1,4 @@
-//! A TCP connection, with or without TLS, that owns no buffer while it is idle.
+//! A TCP or Unix connection, with or without TLS, that owns no buffer while it is idle.
 //!
 //! Bytes pass through the thread's buffers. The stream stores only what cannot move yet: half a
 //! record, or what a slow peer has not taken.
@@ -115,10 +115,12 @@ impl Stream {
     }
 
     /// Runs a handshake. Whatever was [peeked](Self::peeked) is the start of the peer's side of it.
-    /// Each step that computes holds a permit of the [`limiter`].
+    /// Each step that computes holds a permit of the [`limiter`]. `reserve` is asked before each
+    /// wait, with the bytes that are buffered, and may end the handshake.
     pub(crate) async fn handshake(
         &mut self,
         start: impl FnOnce() -> Result<RecordLayer, rustls::Error>,
+        mut reserve: impl FnMut(usize) -> io::Result<()>,
     ) -> io::Result<()> {
         let permit = limiter::acquire().await;
         self.tls = Some(start().map_err(io::Error::other)?.into());
@@ -132,6 +134,7 @@ impl Stream {
             if let Some(end) = &self.end {
                 return Err(end.to_error());
             }
+            reserve(self.buffered())?;
             // After a failed write, the read finds the alert that explains it.
             let _ = poll_fn(|cx| self.poll_flush(cx)).await;
             self.socket.readable().await?;
@@ -182,6 +185,18 @@ impl Stream {
             self.read_buf.append(&more);
         }
         Poll::Ready(self.end.as_ref().map_or(Ok(()), |end| Err(end.to_error())))
+    }
+
+    /// Peeks until the peer has stopped sending, or has sent more than `max_bytes`.
+    pub fn poll_peek_until_end(
+        &mut self,
+        cx: &mut Context,
+        max_bytes: usize,
+    ) -> Poll<io::Result<()>> {
+        while self.read_buf.len() <= max_bytes {
+            ready!(self.poll_peek(cx))?;
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// The plaintext that has been received, and not yet read.
@@ -264,6 +279,20 @@ impl Stream {
             return self.write_buf.len() + crate::linux::send_queue_len(&self.socket);
         }
         self.write_buf.len()
+    }
+
+    /// The memory of this process that holds bytes which cannot move yet.
+    pub fn buffered(&self) -> usize {
+        let partial = self.tls.as_ref().map_or(0, |tls| tls.headroom());
+        self.read_buf.capacity() + self.write_buf.capacity() + partial
+    }
+
+    /// The same, with the kernel's queues on Linux.
+    pub fn memory(&self) -> usize {
+        #[cfg(target_os = "linux")]
+        return self.buffered() + crate::linux::queue_memory(&self.socket);
+        #[cfg(not(target_os = "linux"))]
+        self.buffered()
     }
 
     pub(crate) fn poll_receive(

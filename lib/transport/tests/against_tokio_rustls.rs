@@ -335,6 +335,7 @@ async fn connect_over_tcp(
             cas: vec![ca.path().into()],
             crls: Vec::new(),
             ca_flag: "--ca",
+            are_pins: false,
         },
         key_pair: None,
     };

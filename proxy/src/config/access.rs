@@ -1,6 +1,6 @@
 //! Finds routes whose rules for clients another route lets a client go around.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use certs::TrustStore;
 
-use super::args::TargetSpec;
 use super::route::RouteSettings;
+use super::target::Endpoint;
 
 const LOOKUP_THREADS: usize = 16;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -20,41 +20,55 @@ pub(super) type Route<'a> = (&'a RouteSettings, Option<&'a Arc<TrustStore>>);
 /// A client chooses its listener and its server name, so it meets the weakest route to a target.
 pub(super) fn refuse_bypasses(routes: &[Route]) -> Result<()> {
     let addresses = resolve(contested_hosts(routes));
-    let mut by_target: HashMap<(String, u16), Vec<Route>> = HashMap::new();
+    let mut by_target: HashMap<Endpoint, Vec<Route>> = HashMap::new();
     let mut seen = HashSet::new();
+    let mut warnings = BTreeSet::new();
     for route @ (settings, _) in routes.iter().copied() {
-        let rules = (settings.client_files(), settings.allow_weaker_access);
-        let aliases = settings.group.args.target.iter().flat_map(|target| {
-            let resolved = addresses.get(&host(target)).into_iter().flatten();
-            let hosts = resolved.map(IpAddr::to_string).chain([host(target)]);
-            hosts.map(move |host| (target, (host, target.port)))
-        });
-        for (target, alias) in aliases.filter(|(_, alias)| seen.insert((alias.clone(), rules))) {
-            let others = by_target.entry(alias).or_default();
-            let pairs = others
-                .iter()
-                .flat_map(|other| [(route, *other), (*other, route)]);
-            for (weak, strict) in pairs {
-                if let Some(how) = weakness(weak, strict) {
-                    bail!(
-                        "the target {target} requires a client certificate through {}, but {} \
-                         leads to it too, {how}; give both the same client-ca and client-crl, or \
-                         separate targets, or set allow-weaker-access = true on the second if \
-                         that is meant",
-                        strict.0.location,
-                        weak.0.location
-                    );
+        let rules = (settings.rules(), settings.allow_weaker_access);
+        for target in settings.targets() {
+            for alias in aliases(target, &addresses) {
+                if !seen.insert((alias.clone(), rules)) {
+                    continue;
                 }
+                let others = by_target.entry(alias).or_default();
+                let pairs = (others.iter()).flat_map(|other| [(route, *other), (*other, route)]);
+                for (weak, strict) in pairs.filter(|(weak, _)| !weak.0.allow_weaker_access) {
+                    warnings.extend(compare(target, weak, strict)?);
+                }
+                others.push(route);
             }
-            others.push(route);
         }
     }
+    warnings.iter().for_each(|it| tracing::warn!("{it}"));
     Ok(())
 }
 
-/// How `route` admits clients that `other` refuses, unless its settings say that this is meant.
-fn weakness((route, trust): Route, (other, other_trust): Route) -> Option<&'static str> {
-    if route.allow_weaker_access || other.client_files().is_none() {
+/// Fails if `weak` admits clients that `strict` refuses. A limit that it lacks is a warning.
+fn compare(target: &Endpoint, weak: Route, strict: Route) -> Result<Option<String>> {
+    const OR_ELSE: &str =
+        "or separate targets, or set allow-weaker-access = true on the second if that is meant";
+    let [first, second] = [&strict.0.location, &weak.0.location];
+    if let Some(how) = weaker_trust(weak, strict) {
+        bail!(
+            "the target {target} requires a client certificate through {first}, but {second} \
+             leads to it too, {how}; give both the same client-ca and client-crl, {OR_ELSE}"
+        );
+    }
+    let describe = |key: &str| {
+        format!(
+            "the target {target} is guarded by {key} through {first}, but {second} leads to it \
+             too, and allows more; give both the same {key}, {OR_ELSE}"
+        )
+    };
+    if let Some(key) = weak.0.access.bypassed_rule(&strict.0.access) {
+        bail!(describe(key));
+    }
+    Ok(weak.0.access.bypassed_limit(&strict.0.access).map(describe))
+}
+
+/// How `route` admits clients that `other` refuses.
+fn weaker_trust((route, trust): Route, (other, other_trust): Route) -> Option<&'static str> {
+    if other.client_files().is_none() {
         return None;
     } else if route.client_files().is_none() {
         return Some("with no client-ca");
@@ -63,22 +77,48 @@ fn weakness((route, trust): Route, (other, other_trust): Route) -> Option<&'stat
     (!is_as_strict).then_some("with other CAs, or without the same CRLs")
 }
 
-fn host(target: &TargetSpec) -> String {
-    target.host.to_str().trim_end_matches('.').to_owned()
+/// The spellings under which another route may name the same server.
+fn aliases(target: &Endpoint, addresses: &HashMap<String, Vec<IpAddr>>) -> Vec<Endpoint> {
+    match target {
+        Endpoint::Tcp(_, port) => {
+            let host = host(target);
+            let resolved = addresses.get(&host).into_iter().flatten();
+            let hosts = (resolved.map(|&ip| ip.into())).chain(host.clone().try_into().ok());
+            hosts.map(|host| Endpoint::Tcp(host, *port)).collect()
+        }
+        Endpoint::Unix(path) => {
+            // The socket itself may not exist yet.
+            let in_real_folder =
+                || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+            let paths = [
+                path.canonicalize().ok(),
+                in_real_folder(),
+                Some(path.clone()),
+            ];
+            paths.into_iter().flatten().map(Endpoint::Unix).collect()
+        }
+    }
+}
+
+fn host(target: &Endpoint) -> String {
+    target.host().to_str().trim_end_matches('.').to_owned()
 }
 
 /// The hosts whose port is reached under more than one set of rules. Two may be the same server.
 fn contested_hosts(routes: &[Route]) -> HashSet<String> {
     let targets = routes.iter().flat_map(|(route, _)| {
-        let targets = route.group.args.target.iter();
-        targets.map(|target| (target, route.client_files()))
+        route.targets().filter_map(|target| match target {
+            Endpoint::Tcp(_, port) => Some((target, port, route.rules())),
+            Endpoint::Unix(_) => None,
+        })
     });
+    let targets = Vec::from_iter(targets);
     let mut rules_by_port: HashMap<u16, HashSet<_>> = HashMap::new();
-    for (target, rules) in targets.clone() {
-        rules_by_port.entry(target.port).or_default().insert(rules);
+    for (_, port, rules) in &targets {
+        rules_by_port.entry(**port).or_default().insert(rules);
     }
-    let contested = targets.filter(|(target, _)| rules_by_port[&target.port].len() > 1);
-    contested.map(|(target, _)| host(target)).collect()
+    let contested = (targets.iter()).filter(|(_, port, _)| rules_by_port[port].len() > 1);
+    contested.map(|(target, ..)| host(target)).collect()
 }
 
 /// Leaves out the hosts that do not resolve in time, since a slow DNS must not hold up a reload.

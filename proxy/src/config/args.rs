@@ -1,16 +1,16 @@
 //! The proxy's flags, which are also the keys of its file.
 
-use std::fmt;
-use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use certs::{KeyExchange, Version};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, ValueEnum, value_parser};
-use service::units::{duration, positive_duration};
+use service::access::AccessArgs;
+use service::units::{duration, limit, positive_duration, timeout};
 use service::{ListenArgs, ProcessArgs};
-use transport::ServerName;
+
+use super::target::{TargetName, TargetSpec};
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
@@ -42,13 +42,16 @@ pub(crate) struct ListenerArgs {
     #[command(flatten)]
     pub(crate) listen: ListenArgs,
 
-    /// Application protocols to offer clients, best first (offload only)
+    /// Application protocols to offer, best first: to clients in offload, and to targets in originate
     #[arg(long, value_name = "P,…", value_delimiter = ',', help_heading = "Listener", value_parser = protocol)]
     pub(crate) alpn: Vec<String>,
 
-    /// Reset a connection that has been silent both ways for this long
-    #[arg(long, value_name = "D", default_value = "350s", help_heading = "Listener", value_parser = positive_duration)]
+    /// Reset a connection that has been silent both ways for this long; 0 for never
+    #[arg(long, value_name = "D", default_value = "350s", help_heading = "Listener", value_parser = timeout)]
     pub(crate) idle_timeout: Duration,
+
+    #[command(flatten)]
+    pub(crate) access: AccessArgs,
 
     #[command(flatten)]
     pub(crate) targets: GroupArgs,
@@ -59,8 +62,9 @@ pub(crate) struct ListenerArgs {
 pub(crate) struct TableArgs {
     #[arg(long)]
     pub(crate) name: Option<String>,
-    #[arg(long)]
-    pub(crate) group: Option<String>,
+    /// One name, or names with their weights.
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub(crate) group: Vec<String>,
     #[arg(long)]
     pub(crate) server_name: Vec<String>,
     #[arg(long)]
@@ -70,9 +74,17 @@ pub(crate) struct TableArgs {
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Targets")]
 pub(crate) struct GroupArgs {
-    /// Where to send connections; repeatable. Each address of a name is a target. Add =N for a weight
+    /// Where to send connections, or unix:PATH; repeatable. Each address of a name is a target. Add =N for a weight
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = TargetSpec::parse)]
     pub(crate) target: Vec<TargetSpec>,
+
+    /// A target that is used only while no --target is healthy; repeatable
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = TargetSpec::parse)]
+    pub(crate) backup_target: Vec<TargetSpec>,
+
+    /// Open connections to each target; a client that finds all targets full is refused
+    #[arg(long, value_name = "N", default_value = "0", hide_default_value = true, value_parser = limit)]
+    pub(crate) target_max_connections: u32,
 
     /// How to choose a target
     #[arg(long, value_name = "HOW", default_value = "round-robin")]
@@ -82,9 +94,13 @@ pub(crate) struct GroupArgs {
     #[arg(long, value_name = "FILE")]
     pub(crate) target_ca: Vec<PathBuf>,
 
-    /// The name that targets' certificates must hold [default: each target's HOST]
-    #[arg(long, value_name = "NAME", value_parser = server_name)]
-    pub(crate) target_name: Option<ServerName<'static>>,
+    /// Trust only the public keys of these certificates, whatever their names; repeatable
+    #[arg(long, value_name = "FILE")]
+    pub(crate) target_pin: Vec<PathBuf>,
+
+    /// The DNS name, address or URI that targets' certificates must hold [default: each target's HOST]
+    #[arg(long, value_name = "NAME", value_parser = TargetName::parse)]
+    pub(crate) target_name: Option<TargetName>,
 
     /// Certificate chain to present to targets that ask for one
     #[arg(long, value_name = "FILE")]
@@ -114,7 +130,7 @@ pub(crate) struct GroupArgs {
     #[arg(long, value_name = "D", default_value = "3s", value_parser = positive_duration)]
     pub(crate) connect_timeout: Duration,
 
-    /// The most connections that a worker opens ahead of need to each target (reencrypt)
+    /// The most connections that a worker opens ahead of need to each target (reencrypt, originate)
     #[arg(long, value_name = "N", default_value = "0", value_parser = value_parser!(u16).range(..=256))]
     pub(crate) warm_connections: u16,
 
@@ -133,7 +149,7 @@ pub(crate) struct GroupArgs {
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Health checks")]
 pub(crate) struct HealthArgs {
-    /// Kind of check [default: tls in reencrypt, otherwise tcp; with --health-path, https, or http in offload]
+    /// Kind of check [default: tls in reencrypt and originate, otherwise tcp; with --health-path, https, or http in offload]
     #[arg(long, value_name = "KIND")]
     pub(crate) health_check: Option<CheckKind>,
 
@@ -160,6 +176,16 @@ pub(crate) struct HealthArgs {
     /// Failures in a row that take a target out
     #[arg(long, value_name = "N", default_value = "2", value_parser = value_parser!(u32).range(1..))]
     pub(crate) unhealthy_threshold: u32,
+
+    /// With no healthy target, try the unhealthy ones; if false, refuse clients
+    #[arg(long, value_name = "BOOL", default_value = "true")]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    pub(crate) fail_open: bool,
+
+    /// Reset a target's connections when it becomes unhealthy
+    #[arg(long)]
+    pub(crate) close_unhealthy: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -168,8 +194,10 @@ pub(crate) enum Mode {
     Passthrough,
     /// End it, and open a second, verified session to the target
     Reencrypt,
-    /// End it, and speak plaintext to the target (needs --allow-plaintext)
+    /// End it, and speak plaintext to the target (needs --client-ca and local targets, or --allow-plaintext)
     Offload,
+    /// Take plaintext from local clients, and open a verified session to the target
+    Originate,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -191,43 +219,10 @@ pub(crate) enum CheckKind {
     None,
 }
 
-/// A target as written. A name may stand for several.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct TargetSpec {
-    pub(crate) host: ServerName<'static>,
-    pub(crate) port: u16,
-    pub(crate) weight: u32,
-}
-
-impl TargetSpec {
-    fn parse(text: &str) -> Result<Self, &'static str> {
-        const FORM: &str =
-            "expected HOST:PORT with no scheme, such as api.internal:8443 or [::1]:8443";
-        let (address, weight) = text.split_once('=').unwrap_or((text, "1"));
-        let (host, port) = address.trim().rsplit_once(':').ok_or(FORM)?;
-        let host = match host
-            .strip_prefix('[')
-            .and_then(|rest| rest.strip_suffix(']'))
-        {
-            Some(v6) => v6.parse::<Ipv6Addr>().map_err(|_| FORM)?.into(),
-            None if host.contains(':') => return Err(FORM),
-            None => server_name(host).map_err(|_| FORM)?,
-        };
-        let port = port
-            .parse()
-            .ok()
-            .filter(|port| *port != 0)
-            .ok_or("the port is 1 to 65535")?;
-        let weight = weight
-            .trim()
-            .parse()
-            .ok()
-            .filter(|weight| (1..=1000).contains(weight));
-        Ok(Self {
-            host,
-            port,
-            weight: weight.ok_or("the weight after = is 1 to 1000")?,
-        })
+impl GroupArgs {
+    /// The ordinary targets, and then the backups.
+    pub(crate) fn all_targets(&self) -> impl Iterator<Item = &TargetSpec> + Clone {
+        self.target.iter().chain(&self.backup_target)
     }
 }
 
@@ -237,19 +232,14 @@ impl Mode {
             Self::Passthrough => "passthrough",
             Self::Reencrypt => "reencrypt",
             Self::Offload => "offload",
+            Self::Originate => "originate",
         }
     }
-}
 
-impl fmt::Display for TargetSpec {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}:{}", self.host.to_str(), self.port)
+    /// Whether the proxy is the TLS client of the targets.
+    pub(crate) fn opens_tls(self) -> bool {
+        matches!(self, Self::Reencrypt | Self::Originate)
     }
-}
-
-fn server_name(text: &str) -> Result<ServerName<'static>, &'static str> {
-    ServerName::try_from(text.trim().to_ascii_lowercase())
-        .map_err(|_| "expected a DNS name or an IP address")
 }
 
 fn protocol(text: &str) -> Result<String, &'static str> {
@@ -263,30 +253,4 @@ fn path(text: &str) -> Result<String, &'static str> {
     is_valid
         .then(|| text.to_owned())
         .ok_or("expected a path such as /readyz")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn targets_are_names_or_addresses_with_a_port() {
-        let parsed = |text| TargetSpec::parse(text).map(|spec| (spec.to_string(), spec.weight));
-        assert_eq!(
-            parsed("API.internal:8443"),
-            Ok(("api.internal:8443".into(), 1))
-        );
-        assert_eq!(parsed(" [::1]:443 = 3"), Ok(("::1:443".into(), 3)));
-        for wrong in [
-            "api",
-            "https://api:443",
-            "::1:443",
-            "api:0",
-            "api:443=0",
-            ":443",
-            "a b:1",
-        ] {
-            assert!(parsed(wrong).is_err(), "{wrong}");
-        }
-    }
 }

@@ -1,5 +1,6 @@
 //! A target group's configuration.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use service::Loader;
 use transport::{ClientTls, ClientTlsSettings, KeyPairFiles};
 
 use super::args::{CheckKind, GroupArgs, Mode};
+use super::target::TargetName;
 
 /// A target group as written.
 pub(crate) struct GroupSettings {
@@ -28,7 +30,7 @@ pub(crate) struct GroupConfig {
     /// The modes of the routes that lead here.
     pub(crate) modes: Vec<Mode>,
     pub(crate) allows_plaintext: bool,
-    /// Present if a route re-encrypts, or the check uses TLS.
+    /// Present if a route opens TLS to the targets, or the check uses TLS.
     pub(crate) tls: Option<Arc<ClientTls>>,
     pub(crate) check: Check,
     pub(crate) drain_timeout: Duration,
@@ -43,6 +45,12 @@ pub(crate) enum Check {
     },
 }
 
+impl GroupUse {
+    fn opens_tls(&self) -> bool {
+        self.modes.iter().any(|mode| mode.opens_tls())
+    }
+}
+
 impl GroupSettings {
     pub(super) fn validate(&self, usage: &GroupUse) -> Result<()> {
         let args = &self.args;
@@ -50,16 +58,27 @@ impl GroupSettings {
             !args.target.is_empty(),
             "--target is missing; give the HOST:PORT to send connections to"
         );
-        for (at, spec) in args.target.iter().enumerate() {
-            let is_repeat = args.target[..at]
-                .iter()
-                .any(|other| (&other.host, other.port) == (&spec.host, spec.port));
+        let mut seen = HashSet::new();
+        for target in args.all_targets().map(|spec| &spec.endpoint) {
             ensure!(
-                !is_repeat,
-                "the target {spec} is listed twice; for a larger share, write HOST:PORT=2"
+                seen.insert(target),
+                "the target {target} is listed twice; for a larger share, write HOST:PORT=2"
             );
         }
+        let has_ca_rule = !args.target_ca.is_empty()
+            || !args.target_crl.is_empty()
+            || matches!(args.target_name, Some(TargetName::Uri(_)));
+        ensure!(
+            args.target_pin.is_empty() || !has_ca_rule,
+            "--target-pin trusts its keys and nothing else, so --target-ca, --target-crl and a URI \
+             in --target-name would not be enforced; remove them, or undo inherited ones with []"
+        );
+        ensure!(
+            args.target_max_connections == 0 || args.warm_connections == 0,
+            "warm connections would exceed --target-max-connections; set --warm-connections 0"
+        );
         let rules = [
+            ("--target-pin", !args.target_pin.is_empty()),
             ("--target-ca", !args.target_ca.is_empty()),
             ("--target-crl", !args.target_crl.is_empty()),
             ("--target-cert", args.target_cert.is_some()),
@@ -108,11 +127,11 @@ impl GroupSettings {
             .transpose()
     }
 
-    /// Present if a route re-encrypts, or the check uses TLS.
+    /// Present if a route opens TLS to the targets, or the check uses TLS.
     fn tls(&self, usage: &GroupUse) -> Result<Option<ClientTlsSettings>> {
         let args = &self.args;
         let checks_with_tls = matches!(self.check(usage)?, Check::Connect { uses_tls: true, .. });
-        if !checks_with_tls && !usage.modes.contains(&Mode::Reencrypt) {
+        if !checks_with_tls && !usage.opens_tls() {
             return Ok(None);
         }
         Ok(Some(ClientTlsSettings {
@@ -121,9 +140,10 @@ impl GroupSettings {
                 key_exchange: args.target_key_exchange.clone(),
             },
             servers: TrustFiles {
-                cas: args.target_ca.clone(),
+                cas: [&args.target_ca[..], &args.target_pin].concat(),
                 crls: args.target_crl.clone(),
                 ca_flag: "--target-ca",
+                are_pins: !args.target_pin.is_empty(),
             },
             key_pair: KeyPairFiles::new(
                 &args.target_cert,
@@ -136,7 +156,6 @@ impl GroupSettings {
 
     fn check(&self, usage: &GroupUse) -> Result<Check> {
         let args = &self.args;
-        let reencrypts = usage.modes.contains(&Mode::Reencrypt);
         let offloads = usage.modes.contains(&Mode::Offload);
         ensure!(
             !offloads || usage.modes == [Mode::Offload],
@@ -146,12 +165,13 @@ impl GroupSettings {
         let kind = args.health.health_check.unwrap_or(match path {
             Some(_) if offloads => CheckKind::Http,
             Some(_) => CheckKind::Https,
-            None if reencrypts => CheckKind::Tls,
+            None if usage.opens_tls() => CheckKind::Tls,
             None => CheckKind::Tcp,
         });
         let uses_tls = matches!(kind, CheckKind::Tls | CheckKind::Https);
         Ok(match kind {
-            CheckKind::Http if !usage.allows_plaintext => {
+            // Without --allow-plaintext, the targets of offload are local.
+            CheckKind::Http if !usage.allows_plaintext && !offloads => {
                 bail!("--health-check http is plaintext; use https, or add --allow-plaintext")
             }
             CheckKind::Http | CheckKind::Https => Check::Connect {

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use ipnet::IpNet;
 use service::{ListenerId, Loader};
 use transport::ServerTls;
 
@@ -26,7 +25,6 @@ pub struct Config {
 
 pub(crate) struct ListenerConfig {
     pub(crate) id: ListenerId,
-    pub(crate) trusted_proxies: Vec<IpNet>,
     pub(crate) handshake_timeout: Duration,
     pub(crate) has_access_log: bool,
     pub(crate) routes: Vec<RouteConfig>,
@@ -98,7 +96,6 @@ fn load_listener(
     ListenerConfig {
         routes: listener.routes.into_iter().map(load).collect(),
         id: listener.id,
-        trusted_proxies: listener.trusted_proxies,
         handshake_timeout: listener.handshake_timeout,
         has_access_log: args.access_log,
         names: listener.names,
@@ -113,7 +110,9 @@ fn load_route(
 ) -> Result<ModeConfig<ServerTls>, String> {
     let mut load = || {
         let mode_config = route.mode_config.load(listener, loader)?;
-        route.group.load_tls(&group_use(&[route]), loader)?;
+        for (group, _) in &route.groups {
+            group.load_tls(&group_use(&[route]), loader)?;
+        }
         anyhow::Ok(mode_config)
     };
     load().map_err(|fault| format!("{:#}", settings::within(&route.location, fault)))
@@ -135,8 +134,10 @@ fn load_groups(
         // A route that has kept its settings has the group's as they were.
         let is_written =
             |group: &&Arc<_>| written.get(name).is_some_and(|it| Arc::ptr_eq(it, group));
-        let groups = || routes.iter().map(|route| &route.group);
-        let current = groups().find(is_written).unwrap_or(&routes[0].group);
+        let all = routes.iter().flat_map(|route| &route.groups);
+        let versions: Vec<_> = (all.map(|(group, _)| group).filter(|it| it.name == name)).collect();
+        let groups = || versions.iter().copied();
+        let current = groups().find(is_written).unwrap_or(versions[0]);
         load(current).or_else(|fault| match groups().find(|group| !is_written(group)) {
             Some(previous) => load(previous),
             None => Err(fault),

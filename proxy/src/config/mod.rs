@@ -4,11 +4,14 @@ mod access;
 pub(crate) mod args;
 mod group;
 mod load;
+mod mode;
 mod names;
 mod route;
 mod settings;
+mod target;
 
 pub(crate) use group::{Check, GroupConfig};
 pub(crate) use load::{Config, ListenerConfig, RouteConfig, RunningRoutes};
 pub(crate) use names::ServerNames;
 pub(crate) use route::{ModeConfig, RouteSettings};
+pub(crate) use target::{Endpoint, TargetName};

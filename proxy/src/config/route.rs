@@ -7,18 +7,22 @@ use std::time::Duration;
 use anyhow::Result;
 use certs::TrustFiles;
 use service::Loader;
+use service::access::{Access, AccessArgs};
 use transport::{ServerTls, ServerTlsSettings};
 
 use super::args::Mode;
 use super::group::{GroupSettings, GroupUse};
+use super::target::Endpoint;
 
 pub(crate) struct RouteSettings {
     /// Where it is in the file, for messages.
     pub(super) location: String,
     pub(crate) mode_config: ModeConfig<ServerTlsSettings>,
     pub(crate) idle_timeout: Duration,
-    pub(crate) group: Arc<GroupSettings>,
-    pub(super) allow_plaintext: bool,
+    pub(crate) access: Access,
+    /// At least one, each with its weight.
+    pub(crate) groups: Vec<(Arc<GroupSettings>, u32)>,
+    pub(crate) allow_plaintext: bool,
     pub(super) allow_weaker_access: bool,
 }
 
@@ -27,11 +31,22 @@ pub(crate) enum ModeConfig<Tls> {
     Passthrough { allows_plaintext: bool },
     Reencrypt { tls: Tls },
     Offload { tls: Tls, alpn: Vec<Vec<u8>> },
+    Originate { alpn: Vec<Vec<u8>> },
 }
 
 impl RouteSettings {
     pub(super) fn client_files(&self) -> Option<&TrustFiles> {
         self.mode_config.tls()?.clients.as_ref()
+    }
+
+    /// All that decides who may connect.
+    pub(super) fn rules(&self) -> (Option<&TrustFiles>, &AccessArgs) {
+        (self.client_files(), self.access.args())
+    }
+
+    pub(super) fn targets(&self) -> impl Iterator<Item = &Endpoint> {
+        let groups = self.groups.iter();
+        (groups.flat_map(|(group, _)| group.args.all_targets())).map(|spec| &spec.endpoint)
     }
 }
 
@@ -41,12 +56,13 @@ impl<Tls> ModeConfig<Tls> {
             Self::Passthrough { .. } => Mode::Passthrough,
             Self::Reencrypt { .. } => Mode::Reencrypt,
             Self::Offload { .. } => Mode::Offload,
+            Self::Originate { .. } => Mode::Originate,
         }
     }
 
     pub(crate) fn tls(&self) -> Option<&Tls> {
         match self {
-            Self::Passthrough { .. } => None,
+            Self::Passthrough { .. } | Self::Originate { .. } => None,
             Self::Reencrypt { tls } | Self::Offload { tls, .. } => Some(tls),
         }
     }
@@ -56,7 +72,7 @@ impl<Tls> ModeConfig<Tls> {
             self,
             Self::Passthrough {
                 allows_plaintext: true
-            }
+            } | Self::Originate { .. }
         )
     }
 }
@@ -76,6 +92,7 @@ impl ModeConfig<ServerTlsSettings> {
                 tls: loader.server_tls(tls, listener)?,
                 alpn: alpn.clone(),
             },
+            Self::Originate { alpn } => ModeConfig::Originate { alpn: alpn.clone() },
         })
     }
 }
@@ -85,10 +102,9 @@ pub(super) fn by_group<'a>(
 ) -> BTreeMap<&'a str, Vec<&'a RouteSettings>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for route in routes {
-        groups
-            .entry(route.group.name.as_str())
-            .or_default()
-            .push(route);
+        for (group, _) in &route.groups {
+            groups.entry(group.name.as_str()).or_default().push(route);
+        }
     }
     groups
 }

@@ -5,26 +5,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use certs::Version;
-use ipnet::IpNet;
+use service::access::Access;
 use service::{ListenerId, Loader, Table};
 use tracing::warn;
-use transport::ServerTlsSettings;
 
 use super::args::{GroupArgs, ListenerArgs, Mode, TableArgs};
 use super::group::GroupSettings;
+use super::mode::mode_config;
 use super::names::ServerNames;
-use super::route::{ModeConfig, RouteSettings, by_group, group_use};
+use super::route::{RouteSettings, by_group, group_use};
+use super::target::parse_weight;
 
 /// The name of the listener, and of the target group, that flags describe.
 const DEFAULT: &str = "default";
 /// What a route cannot change, since it applies before the route is known.
-const LISTENER_ONLY: [&str; 4] = [
+const LISTENER_ONLY: [&str; 5] = [
     "name",
     "listen",
+    "socket-mode",
     "accept-proxy-protocol",
     "handshake-timeout",
 ];
+const MAX_GROUPS_OF_ROUTE: usize = 64;
 
 pub(super) struct Settings {
     pub(super) listeners: Vec<ListenerSettings>,
@@ -33,7 +35,6 @@ pub(super) struct Settings {
 
 pub(super) struct ListenerSettings {
     pub(super) id: ListenerId,
-    pub(super) trusted_proxies: Vec<IpNet>,
     pub(super) handshake_timeout: Duration,
     /// Each with its server names, of which the default route has none.
     pub(super) routes: Vec<(Vec<String>, Arc<RouteSettings>)>,
@@ -112,6 +113,7 @@ impl Parser<'_> {
         let address = args
             .listen
             .listen
+            .as_ref()
             .map(|address| address.to_string())
             .unwrap_or_default();
         let id = args
@@ -122,13 +124,19 @@ impl Parser<'_> {
         let groups_before = self.groups.len();
         for route in table.list("route")? {
             routes.push(
-                self.named_route(&route, table, &id.name)
+                self.named_route(&route, table, &id)
                     .map_err(|e| within(route.location(), e))?,
             );
         }
-        if routes.is_empty() || own.group.is_some() || !args.targets.target.is_empty() {
-            routes.push(self.route(&[table], &id.name, Vec::new())?);
+        if routes.is_empty() || !own.group.is_empty() || !args.targets.target.is_empty() {
+            routes.push(self.route(&[table], &id, Vec::new())?);
         }
+        let originates = |route: &RouteSettings| route.mode_config.mode() == Mode::Originate;
+        ensure!(
+            !table.has("route") || !routes.iter().any(|(_, route)| originates(route)),
+            "the clients of originate send no server name to route by; \
+             give each target a listener of its own, with no [[listener.route]]"
+        );
         if let Some(key) = table.first_key_of::<GroupArgs>()
             && self.groups.len() == groups_before
         {
@@ -137,7 +145,6 @@ impl Parser<'_> {
         Ok(ListenerSettings {
             names: ServerNames::new(routes.iter().map(|(names, _)| names.as_slice()))?,
             id,
-            trusted_proxies: args.listen.accept_proxy_protocol,
             handshake_timeout: args.listen.handshake_timeout,
             routes,
         })
@@ -147,7 +154,7 @@ impl Parser<'_> {
         &mut self,
         table: &Table,
         listener: &Table,
-        name: &str,
+        id: &ListenerId,
     ) -> Result<(Vec<String>, Arc<RouteSettings>)> {
         table.check_keys::<TableKeys>(&[])?;
         if let Some(key) = LISTENER_ONLY.iter().find(|key| table.has(key)) {
@@ -158,116 +165,112 @@ impl Parser<'_> {
             !names.is_empty(),
             "server-name is missing; the listener's own target or group is the default"
         );
-        self.route(&[table, listener], name, names)
+        self.route(&[table, listener], id, names)
     }
 
     fn route(
         &mut self,
         tables: &[&Table],
-        listener: &str,
+        id: &ListenerId,
         server_names: Vec<String>,
     ) -> Result<(Vec<String>, Arc<RouteSettings>)> {
         let args: ListenerArgs = self.loader.parse(tables)?;
+        let listener = &id.name;
         let owner = format!(
             "{listener}/{}",
             server_names.first().map_or("", String::as_str)
         );
-        let mode_config = mode_config(&args, &owner)?;
+        let mode_config = mode_config(&args, id, &owner)?;
         // A route cannot help inheriting the certificate that its listener's other routes use.
         let is_own = tables.len() == 1 || tables[0].has("cert");
-        if args.mode == Mode::Passthrough && args.listen.cert.is_some() && is_own {
-            warn!("passthrough on {listener:?} shows clients the target's certificate, not --cert");
+        match args.mode {
+            _ if args.listen.cert.is_empty() || !is_own => {}
+            Mode::Passthrough => warn!(
+                "passthrough on {listener:?} shows clients the target's certificate, not --cert"
+            ),
+            Mode::Originate => warn!(
+                "originate on {listener:?} does not use --cert; --target-cert is what it presents"
+            ),
+            Mode::Reencrypt | Mode::Offload => {}
         }
-
-        // The innermost table that says where connections go decides.
-        let decides = tables
-            .iter()
-            .find(|table| table.has("group") || table.has("target"));
-        let named = decides
-            .map(|table| self.loader.parse_table::<TableArgs>(table))
-            .transpose()?;
-        let group = match (decides, named.and_then(|own| own.group)) {
-            (Some(table), Some(name)) => {
-                if let Some(key) = tables[0]
-                    .first_key_of::<GroupArgs>()
-                    .or(table.has("target").then_some("target"))
-                {
-                    bail!("{key} has no effect beside group; set it under [group.{name}]");
-                }
-                name
-            }
-            _ => {
-                let name = server_names
-                    .first()
-                    .map_or(listener.to_owned(), |first| format!("{listener}/{first}"));
-                ensure!(
-                    !self.groups.contains_key(&name),
-                    "{name:?} is used twice; each listener needs an address and a name of its own, \
-                     each route its own server-name, and no group may share their names"
-                );
-                let group = GroupSettings {
-                    name: name.clone(),
-                    args: args.targets,
-                };
-                self.groups.insert(name.clone(), group.into());
-                name
-            }
-        };
-        let group = self.groups.get(&group).with_context(|| {
-            let known: Vec<_> = self.groups.keys().collect();
-            format!("there is no [group.{group}]; the groups are {known:?}")
-        })?;
+        // Routes that inherit their limits share one count for each client.
+        let limits = ["max-connections-per-client", "max-rate-per-client"];
+        let has_own_limit = tables.len() > 1 && limits.iter().any(|key| tables[0].has(key));
+        let scope = if has_own_limit { &owner } else { listener };
+        let verifies_clients = mode_config.tls().is_some_and(|tls| tls.clients.is_some());
+        let own_group = (server_names.first()).map_or(listener, |_| &owner);
+        let own: TableArgs = self.loader.parse_table(tables[0])?;
         let route = RouteSettings {
             location: tables[0].location().to_owned(),
+            access: Access::new(&args.access, id, verifies_clients, scope)?,
+            groups: self.groups_of(tables, own_group, args.targets)?,
             mode_config,
             idle_timeout: args.idle_timeout,
-            group: group.clone(),
             allow_plaintext: args.listen.allow_plaintext,
-            allow_weaker_access: (self.loader.parse_table::<TableArgs>(tables[0])?)
-                .allow_weaker_access,
+            allow_weaker_access: own.allow_weaker_access,
         };
-        Ok((server_names, route.into()))
-    }
-}
-
-fn mode_config(args: &ListenerArgs, owner: &str) -> Result<ModeConfig<ServerTlsSettings>> {
-    let listen = &args.listen;
-    let mode = args.mode.name();
-    ensure!(
-        args.alpn.is_empty() || args.mode == Mode::Offload,
-        "--alpn is for offload; in {mode} the target chooses the protocol, so remove it"
-    );
-    if args.mode == Mode::Passthrough {
-        // A rule that is silently not enforced is worse than an error.
-        let rules = [
-            ("--client-ca", !listen.client_ca.is_empty()),
-            ("--client-crl", !listen.client_crl.is_empty()),
-            ("--min-tls", listen.min_tls != Version::default()),
-            ("--key-exchange", !listen.key_exchange.is_empty()),
-        ];
-        if let Some((flag, _)) = rules.iter().find(|(_, is_set)| *is_set) {
+        if args.mode == Mode::Offload
+            && !route.allow_plaintext
+            && let Some(remote) = route.targets().find(|target| !target.is_local())
+        {
             bail!(
-                "passthrough does not end TLS, so it cannot enforce {flag}; set that on the target, or use --mode reencrypt"
+                "offload would send plaintext to {remote}, which is neither loopback nor a Unix \
+                 socket; run the proxy on that host, use --mode reencrypt, or add --allow-plaintext"
             );
         }
-        return Ok(ModeConfig::Passthrough {
-            allows_plaintext: listen.allow_plaintext,
-        });
+        Ok((server_names, route.into()))
     }
-    ensure!(
-        args.mode != Mode::Offload || listen.allow_plaintext,
-        "offload sends plaintext to the targets; use --mode reencrypt, or add --allow-plaintext"
-    );
-    let tls = listen.tls(owner)?.with_context(|| {
-        format!("{mode} needs --cert and --key; `everyhop certs init DIR` makes a pair")
-    })?;
-    Ok(match args.mode {
-        Mode::Offload => ModeConfig::Offload {
-            tls,
-            alpn: args.alpn.iter().map(|p| p.clone().into()).collect(),
-        },
-        _ => ModeConfig::Reencrypt { tls },
-    })
+
+    /// The groups that a route names, or else a new one, called `own_name`, of its own targets.
+    fn groups_of(
+        &mut self,
+        tables: &[&Table],
+        own_name: &str,
+        args: GroupArgs,
+    ) -> Result<Vec<(Arc<GroupSettings>, u32)>> {
+        // The innermost table that says where connections go decides.
+        let decides = (tables.iter()).find(|table| table.has("group") || table.has("target"));
+        let Some(table) = decides.filter(|table| table.has("group")) else {
+            let name = own_name.to_owned();
+            ensure!(
+                !self.groups.contains_key(&name),
+                "{name:?} is used twice; each listener needs an address and a name of its own, \
+                 each route its own server-name, and no group may share their names"
+            );
+            let group = Arc::new(GroupSettings { name, args });
+            self.groups.insert(group.name.clone(), group.clone());
+            return Ok(vec![(group, 1)]);
+        };
+        let written = self.loader.parse_table::<TableArgs>(table)?.group;
+        let groups = (written.iter().map(|it| self.named_group(it))).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            groups.len() <= MAX_GROUPS_OF_ROUTE && groups.iter().any(|(_, weight)| *weight > 0),
+            "group needs a name, or up to {MAX_GROUPS_OF_ROUTE} with weights that are not all 0, \
+             such as {{ stable = 90, canary = 10 }}"
+        );
+        let stray = tables[0].first_key_of::<GroupArgs>();
+        if let Some(key) = stray.or(table.has("target").then_some("target")) {
+            let name = &groups[0].0.name;
+            bail!("{key} has no effect beside group; set it under [group.{name}]");
+        }
+        Ok(groups)
+    }
+
+    /// `written` is `NAME` or `NAME=WEIGHT`.
+    fn named_group(&self, written: &str) -> Result<(Arc<GroupSettings>, u32)> {
+        let pair = (written.rsplit_once('=')).filter(|_| !self.groups.contains_key(written));
+        let (name, weight) = pair.unwrap_or((written, "1"));
+        let group = self.groups.get(name).with_context(|| {
+            let known: Vec<_> = self.groups.keys().collect();
+            format!("there is no [group.{name}]; the groups are {known:?}")
+        })?;
+        let weight = parse_weight(weight).with_context(|| {
+            format!(
+                "the weight of the group {name:?} is a whole number from 0 to 1000, not {weight}"
+            )
+        })?;
+        Ok((group.clone(), weight))
+    }
 }
 
 /// Says where in the file an error is, unless it says so already or there is no file.

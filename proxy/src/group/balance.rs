@@ -1,14 +1,15 @@
-//! Chooses one target among those that may be used.
+//! Chooses one target, or one group, among those that may be used.
 
 use std::hash::{BuildHasher, Hash};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use foldhash::quality::FixedState;
 
 use crate::config::args::Balance;
 
 pub(super) struct Candidate<'a> {
-    pub(super) address: SocketAddr,
+    /// From [`key`].
+    pub(super) key: u64,
     pub(super) weight: f64,
     pub(super) open: usize,
     /// The state of smooth weighted round robin, which lasts from one choice to the next.
@@ -30,7 +31,7 @@ pub(super) fn choose(
         }
         Balance::SourceAddress => {
             // Rendezvous hashing: a change of targets moves only the clients that it must.
-            let score = |c: &Candidate| c.weight / -uniform((client, c.address)).ln();
+            let score = |c: &Candidate| c.weight / -uniform((client, c.key)).ln();
             let scores = candidates.iter().map(score).enumerate();
             scores.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(at, _)| at)
         }
@@ -64,9 +65,14 @@ fn round_robin(
     Some(at)
 }
 
-/// A number between 0 and 1 that every instance of this build derives alike.
-fn uniform(key: impl Hash) -> f64 {
-    ((FixedState::default().hash_one(key) >> 12) as f64 + 0.5) / (1u64 << 52) as f64
+/// A hash that every instance of this build derives alike.
+pub(super) fn key(name: impl Hash) -> u64 {
+    FixedState::default().hash_one(name)
+}
+
+/// A number between 0 and 1.
+fn uniform(seed: impl Hash) -> f64 {
+    ((key(seed) >> 12) as f64 + 0.5) / (1u64 << 52) as f64
 }
 
 #[cfg(test)]
@@ -80,7 +86,7 @@ mod tests {
         let (mut current_weights, mut open) = (vec![0.0; weights.len()], vec![0; weights.len()]);
         let choice = |client: u32| {
             let candidate = |(at, current_weight): (usize, _)| Candidate {
-                address: ([10, 0, 0, at as u8], 443).into(),
+                key: key(at),
                 weight: weights[at].into(),
                 open: open[at],
                 current_weight,

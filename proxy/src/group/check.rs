@@ -1,18 +1,21 @@
 //! Monitors one target for as long as it is in its group: checks its health, then drains it.
 
 use std::future::poll_fn;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use service::change;
+use service::{change, fetch};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::info;
+use transport::net::Address;
 use transport::proxy_protocol;
 
 use super::members::Group;
 use super::target::{DialError, DialMode, DialOptions, Target};
-use crate::config::{Check, GroupConfig};
+use crate::config::{Check, Endpoint, GroupConfig, TargetName};
+use crate::metrics::TargetMetrics;
 
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a TLS check waits for the alert with which TLS 1.3 refuses a client certificate.
@@ -60,6 +63,9 @@ impl Group {
             state
                 .members
                 .retain(|member| !Arc::ptr_eq(&member.target, target));
+            if (state.members.iter()).all(|other| other.target.address != target.address) {
+                TargetMetrics::remove(&self.name, &target.address.to_string());
+            }
             self.update_metrics(&state);
             info!(group = self.name, target = %target.address, "target drained");
             return true;
@@ -68,7 +74,7 @@ impl Group {
             .member_mut(target)
             .and_then(|member| member.removed_at)
             .is_some_and(|at| at.elapsed() >= timeout);
-        if is_due && !target.is_drained.swap(true, SeqCst) {
+        if is_due && !target.is_past_drain_timeout.swap(true, SeqCst) {
             change::announce();
         }
         false
@@ -82,9 +88,13 @@ async fn check(target: &Target, config: &GroupConfig) -> Result<(), String> {
     };
     let health = &config.args.health;
     let deadline = Instant::now() + health.health_timeout;
-    let port = health.health_port.unwrap_or(target.address.port());
+    let address = match (target.address.tcp(), health.health_port) {
+        (_, None) => target.address.clone(),
+        (Some(own), Some(port)) => Address::Tcp((own.ip(), port).into()),
+        (None, Some(port)) => Address::Tcp((Ipv4Addr::LOCALHOST, port).into()),
+    };
     // Another port is another listener, such as an admin endpoint, which expects no header.
-    let header = if config.args.send_proxy_protocol && port == target.address.port() {
+    let header = if config.args.send_proxy_protocol && address == target.address {
         proxy_protocol::local()
     } else {
         Vec::new()
@@ -94,27 +104,31 @@ async fn check(target: &Target, config: &GroupConfig) -> Result<(), String> {
         mode: match (uses_tls, path) {
             (false, _) => DialMode::Plain,
             (true, None) => DialMode::TlsOffering(&[]),
-            (true, Some(_)) => DialMode::TlsOffering(&[b"http/1.1".to_vec()]),
+            (true, Some(_)) => DialMode::TlsOffering(&[b"http/1.1".to_vec(), b"h2".to_vec()]),
         },
+        must_be_local: !uses_tls && path.is_some() && !config.allows_plaintext,
     };
     let mut stream = target
-        .dial_for_check(port, options, deadline)
+        .dial_for_check(&address, options, deadline)
         .await
         .map_err(|error| error.to_string())?;
 
     if let Some(path) = path {
-        let name = config
-            .args
-            .target_name
-            .as_ref()
-            .unwrap_or(&target.host)
-            .to_str();
-        let host = if name.contains(':') {
-            format!("[{name}]:{port}")
-        } else {
-            format!("{name}:{port}")
+        let name = match &config.args.target_name {
+            Some(TargetName::Host(name)) => name.clone(),
+            _ => target.endpoint.host(),
         };
-        return match timeout_at(deadline, service::fetch::get_over(stream, &host, path)).await {
+        let host = match address.tcp() {
+            Some(address) => Endpoint::Tcp(name, address.port()).to_string(),
+            None => name.to_str().into_owned(),
+        };
+        let get = async {
+            match stream.alpn() {
+                Some(b"h2") => fetch::get_over_http2(stream, &host, path).await,
+                _ => fetch::get_over(stream, &host, path).await,
+            }
+        };
+        return match timeout_at(deadline, get).await {
             Ok(Ok(answer)) if (200..400).contains(&answer.status().as_u16()) => Ok(()),
             Ok(Ok(answer)) => Err(format!("answered {} for {path}", answer.status())),
             Ok(Err(error)) => Err(format!("gave no answer for {path}: {error:#}")),
@@ -124,12 +138,8 @@ async fn check(target: &Target, config: &GroupConfig) -> Result<(), String> {
     if *uses_tls {
         let closed = async {
             let _ = poll_fn(|cx| stream.poll_close(cx)).await;
-            while stream.peeked().is_empty() {
-                poll_fn(|cx| stream.poll_peek(cx))
-                    .await
-                    .map_err(DialError::Tls)?;
-            }
-            Ok::<_, DialError>(())
+            let end = poll_fn(|cx| stream.poll_peek_until_end(cx, 0)).await;
+            end.map_err(DialError::Tls)
         };
         if let Ok(Err(error)) =
             timeout_at(deadline.min(Instant::now() + ALERT_TIMEOUT), closed).await

@@ -10,6 +10,7 @@ use transport::{Stream, TlsError, TrustWatch, proxy_protocol};
 
 use super::health::Health;
 use super::members::Group;
+use super::pick::Availability;
 use super::target::{DialError, DialMode, DialOptions, Target, TargetGuard};
 use super::warm::WarmPools;
 use crate::metrics::{EJECTIONS, TARGET_ERRORS};
@@ -23,6 +24,8 @@ pub(crate) struct TargetConnection {
     pub(crate) stream: Stream,
     pub(crate) trust: TrustWatch,
     pub(crate) target: TargetGuard,
+    /// The target's, when it was picked.
+    pub(crate) epoch: u32,
     pub(crate) attempts: u16,
     pub(crate) was_warm: bool,
 }
@@ -34,6 +37,8 @@ pub(crate) enum GroupError {
     /// With the last target's error.
     #[error("{0}")]
     AllFailed(String),
+    #[error("each target that may be used is at --target-max-connections")]
+    Full,
 }
 
 impl Group {
@@ -48,10 +53,13 @@ impl Group {
         let mut tried = Vec::new();
         let mut last_error = None;
         let last_start = Instant::now() + config.args.connect_timeout * MAX_TIMEOUTS;
-        while tried.len() < MAX_ATTEMPTS
-            && Instant::now() < last_start
-            && let Some(target) = self.pick(&config, client.ip(), &tried)
-        {
+        while tried.len() < MAX_ATTEMPTS && Instant::now() < last_start {
+            let target = match self.pick(&config, client.ip(), &tried) {
+                Ok(target) => target,
+                Err(Availability::Full) if tried.is_empty() => return Err(GroupError::Full),
+                Err(_) => break,
+            };
+            let epoch = target.epoch();
             let warm = match options.mode {
                 DialMode::TlsOffering(alpn) if options.proxy_header.is_empty() => {
                     warm_pools.take(&target, alpn)
@@ -68,10 +76,12 @@ impl Group {
             let error = match result {
                 Ok((stream, trust)) => {
                     let attempts = tried.len() as u16 + 1;
+                    target.metrics.connected.inc();
                     return Ok(TargetConnection {
                         stream,
                         trust,
                         target,
+                        epoch,
                         attempts,
                         was_warm,
                     });
@@ -89,7 +99,14 @@ impl Group {
             tried.push(Arc::clone(&target));
         }
         self.state().alpn_cache.clear();
-        let no_target = || format!("the group {:?} has no target", self.name);
+        let no_target = || match self.state().members.is_empty() {
+            true => format!("the group {:?} has no target", self.name),
+            false => format!(
+                "each target of the group {:?} is drained, has weight 0, or is unhealthy with \
+                 --fail-open=false",
+                self.name
+            ),
+        };
         Err(GroupError::AllFailed(last_error.unwrap_or_else(no_target)))
     }
 
@@ -111,6 +128,7 @@ impl Group {
         let options = DialOptions {
             proxy_header: &proxy_protocol::local(),
             mode: DialMode::TlsOffering(offer),
+            must_be_local: false,
         };
         let mut stream = self.connect(client, options, warm_pools).await?.stream;
         let _ = poll_fn(|cx| stream.poll_close(cx)).await;
@@ -122,10 +140,11 @@ impl Group {
     fn record_failure(&self, target: &Arc<Target>, error: &DialError) {
         let reason = match error {
             DialError::Removed => return,
-            DialError::Connect(_) => "connect",
+            DialError::Connect(_) | DialError::NotLocal => "connect",
             DialError::Tls(_) | DialError::HandshakeTimeout | DialError::AlpnMismatch => "tls",
         };
         TARGET_ERRORS.with_label_values(&[&self.name, reason]).inc();
+        target.metrics.failed.inc();
         if error.should_eject() {
             self.update_health(target, Some(error.to_string()), |before| {
                 (EJECTIONS.with_label_values(&[&self.name])).inc_by(before.is_usable().into());

@@ -1,23 +1,25 @@
-//! The targets of a group, with their health, and the choice of one for a new connection.
+//! The targets of a group, with their health.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
+use service::{change, drained};
 use tracing::{info, warn};
 use transport::ServerName;
+use transport::net::Address;
 
 use super::alpn::AlpnCache;
-use super::balance::{self, Candidate};
+use super::balance;
 use super::health::Health;
-use super::target::{Target, TargetGuard};
-use crate::config::GroupConfig;
+use super::target::Target;
+use crate::config::{Endpoint, GroupConfig};
 use crate::metrics::{EJECTIONS, FAIL_OPEN, TARGETS};
 
-const STATE_NAMES: [&str; 4] = ["initial", "healthy", "unhealthy", "draining"];
+const STATE_NAMES: [&str; 5] = ["initial", "healthy", "unhealthy", "draining", "drained"];
 
 pub(crate) struct Group {
     pub(crate) name: String,
@@ -37,10 +39,13 @@ pub(super) struct State {
 #[derive(Clone)]
 pub(super) struct Member {
     pub(super) target: Arc<Target>,
-    weight: u32,
+    pub(super) weight: u32,
+    pub(super) is_backup: bool,
+    /// For balancing by source address.
+    pub(super) key: u64,
     /// For smooth weighted round robin.
-    current_weight: f64,
-    health: Health,
+    pub(super) current_weight: f64,
+    pub(super) health: Health,
     /// Why the last check or connection failed, until a check passes.
     pub(super) last_error: Option<String>,
     pub(super) removed_at: Option<Instant>,
@@ -58,48 +63,46 @@ impl Group {
         }
     }
 
-    /// Makes the members match the configuration and the resolved names. Returns the new targets.
+    /// Makes the members match the configuration, the resolved names and the list of drained
+    /// targets. Returns the new targets.
     pub(super) fn reconcile(&self) -> Vec<Arc<Target>> {
         let config = self.config.load();
         let mut state = self.state();
         let mut wanted = Vec::new();
-        for spec in config.args.target.iter().filter(|_| !state.is_removed) {
-            let addresses = match &spec.host {
-                ServerName::IpAddress(address) => &[IpAddr::from(*address)][..],
-                name => state.resolved.get(name).map_or(&[][..], Vec::as_slice),
-            };
-            wanted.extend(
-                addresses
-                    .iter()
-                    .map(|ip| (spec, SocketAddr::new(*ip, spec.port))),
-            );
+        for (at, spec) in config.args.all_targets().enumerate() {
+            let is_backup = at >= config.args.target.len();
+            let addresses = state.addresses_of(&spec.endpoint).into_iter();
+            wanted.extend(addresses.map(|address| (spec, is_backup, address)));
         }
+        wanted.retain(|_| !state.is_removed);
+
         let is_presumed_healthy = state.members.is_empty();
         let mut has_removed = false;
         for member in &mut state.members {
             let target = &member.target;
-            let found = (wanted.iter())
-                .position(|(spec, at)| spec.host == target.host && *at == target.address);
-            if let Some((spec, _)) = found.map(|at| wanted.remove(at)) {
+            let found = (wanted.iter()).position(|(spec, _, at)| {
+                spec.endpoint == target.endpoint && *at == target.address
+            });
+            if let Some((spec, is_backup, _)) = found.map(|at| wanted.remove(at)) {
                 member.weight = spec.weight;
+                member.is_backup = is_backup;
                 member.removed_at = None;
-                target.is_drained.store(false, SeqCst);
+                target.is_past_drain_timeout.store(false, SeqCst);
             } else if member.removed_at.is_none() {
                 member.removed_at = Some(Instant::now());
                 has_removed = true;
                 info!(group = self.name, target = %target.address, "target removed, and draining");
             }
-            target.is_removed.store(member.removed_at.is_some(), SeqCst);
-            target.configure(&config);
         }
         let mut added = Vec::new();
-        for (spec, address) in wanted {
-            let target = Arc::new(Target::new(spec.host.clone(), address));
-            target.configure(&config);
+        for (spec, is_backup, address) in wanted {
+            let target = Arc::new(Target::new(&self.name, spec.endpoint.clone(), address));
             added.push(target.clone());
             state.members.push(Member {
+                key: balance::key(&target.address),
                 target,
                 weight: spec.weight,
+                is_backup,
                 current_weight: 0.0,
                 health: Health::Initial {
                     is_presumed_healthy,
@@ -108,46 +111,29 @@ impl Group {
                 removed_at: None,
             });
         }
+        for member in &state.members {
+            let target = &member.target;
+            let names = [target.address.to_string(), target.endpoint.to_string()];
+            let is_drained = names.iter().any(|name| drained::contains(name));
+            target.is_drained.store(is_drained, SeqCst);
+            target.is_removed.store(member.removed_at.is_some(), SeqCst);
+            target.configure(&config);
+        }
         self.update_metrics(&state);
         drop(state);
         if has_removed {
-            service::change::announce();
+            change::announce();
         }
         added
     }
 
-    /// Picks a target that is not in `tried`: a healthy one, or failing that any that is not draining.
-    pub(super) fn pick(
-        &self,
-        config: &GroupConfig,
-        client: IpAddr,
-        tried: &[Arc<Target>],
-    ) -> Option<TargetGuard> {
-        let mut state = self.state();
-        let now = Instant::now();
-        let is_untried = |it: &Member| {
-            it.removed_at.is_none() && !tried.iter().any(|t| Arc::ptr_eq(t, &it.target))
-        };
-        let has_healthy = (state.members.iter()).any(|it| is_untried(it) && it.health.is_usable());
-        let mut targets = Vec::new();
-        let mut candidates = Vec::new();
-        for member in &mut state.members {
-            if is_untried(member) && member.health.is_usable() == has_healthy {
-                let ramp = member.health.slow_start_factor(config.args.slow_start, now);
-                targets.push(&member.target);
-                candidates.push(Candidate {
-                    address: member.target.address,
-                    weight: f64::from(member.weight) * ramp,
-                    open: member.target.open.load(Relaxed),
-                    current_weight: &mut member.current_weight,
-                });
+    /// Ends the connections that unhealthy targets have now.
+    pub(super) fn close_unhealthy(&self) {
+        for member in &self.state().members {
+            if let Health::Unhealthy { .. } = member.health {
+                member.target.close_connections();
             }
         }
-        let chosen = balance::choose(config.args.balance, &mut candidates, client)?;
-        if !has_healthy {
-            FAIL_OPEN.with_label_values(&[&self.name]).inc();
-        }
-        Some(TargetGuard::new(targets[chosen]))
     }
 
     /// Records a check or a failed connection, and logs it if the target's state changes.
@@ -167,7 +153,10 @@ impl Group {
         if member.health.name() == before.name() {
             return;
         }
-        let target = target.address;
+        if member.last_error.is_some() && self.config.load().args.health.close_unhealthy {
+            target.close_connections();
+        }
+        let target = &target.address;
         match &member.last_error {
             Some(error) => {
                 warn!(group = self.name, %target, error = format!("target {target} {error}"), "target unhealthy")
@@ -178,6 +167,13 @@ impl Group {
     }
 
     pub(super) fn update_metrics(&self, state: &State) {
+        for member in &state.members {
+            let metrics = &member.target.metrics;
+            metrics.healthy.set(member.health.is_usable().into());
+            metrics
+                .drained
+                .set(member.target.is_drained.load(SeqCst).into());
+        }
         for name in STATE_NAMES {
             let labels = [self.name.as_str(), name];
             let count = state
@@ -199,6 +195,20 @@ impl Group {
 }
 
 impl State {
+    fn addresses_of(&self, endpoint: &Endpoint) -> Vec<Address> {
+        let (hosts, port) = match endpoint {
+            Endpoint::Unix(path) => return vec![Address::Unix(path.clone())],
+            Endpoint::Tcp(ServerName::IpAddress(ip), port) => (&[IpAddr::from(*ip)][..], port),
+            Endpoint::Tcp(name, port) => {
+                (self.resolved.get(name).map_or(&[][..], Vec::as_slice), port)
+            }
+        };
+        (hosts
+            .iter()
+            .map(|ip| Address::Tcp(SocketAddr::new(*ip, *port))))
+        .collect()
+    }
+
     pub(super) fn member_mut(&mut self, target: &Arc<Target>) -> Option<&mut Member> {
         (self.members.iter_mut()).find(|member| Arc::ptr_eq(&member.target, target))
     }
@@ -208,6 +218,7 @@ impl Member {
     pub(super) fn state_name(&self) -> &'static str {
         match self.removed_at {
             Some(_) => "draining",
+            None if self.target.is_drained.load(SeqCst) => "drained",
             None => self.health.name(),
         }
     }

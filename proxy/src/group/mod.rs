@@ -8,12 +8,15 @@ mod check;
 mod connect;
 mod health;
 mod members;
+mod pick;
 mod report;
 mod resolve;
+mod split;
 mod target;
 mod warm;
 
 pub(crate) use connect::{GroupError, TargetConnection};
 pub(crate) use members::Group;
+pub(crate) use split::Split;
 pub(crate) use target::{DialMode, DialOptions};
 pub(crate) use warm::WarmPools;

@@ -1,5 +1,7 @@
 //! What `/hops` says of a group's targets.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use service::hops::{self, Direction, Hop, Transport};
 
 use super::members::{Group, Member};
@@ -12,23 +14,28 @@ impl Group {
         let members = self.state().members.clone();
         let hop = |mode: Mode, member: &Member| {
             let target = &member.target;
-            let connector = target.connector().filter(|_| mode == Mode::Reencrypt);
+            let connector = target.connector().filter(|_| mode.opens_tls());
             let transport = match mode {
-                Mode::Reencrypt => Transport::Tls,
+                Mode::Reencrypt | Mode::Originate => Transport::Tls,
                 Mode::Passthrough if !config.allows_plaintext => Transport::Passthrough,
-                Mode::Passthrough | Mode::Offload => Transport::Plaintext,
+                Mode::Passthrough | Mode::Offload => Transport::plain_to(&target.address),
             };
             Hop {
                 group: Some(self.name.clone()),
                 mode: Some(mode.name().into()),
-                server_name: connector.as_ref().map(|it| it.name.to_str().into_owned()),
+                server_name: (connector.as_ref())
+                    .and_then(|it| Some(it.verified_name()?.into_owned())),
+                target: Some(target.endpoint.to_string()),
+                weight: Some(member.weight),
+                backup: member.is_backup,
+                open_connections: Some(target.open.load(SeqCst) as u64),
                 state: Some(member.state_name().into()),
                 error: member.last_error.clone(),
                 proxy_protocol: config.args.send_proxy_protocol,
                 policy: connector.map(|it| hops::Policy::of_client(&it.tls)),
                 ..Hop::new(
                     Direction::Outbound,
-                    target.address,
+                    &target.address,
                     transport,
                     &target.handshakes,
                 )

@@ -12,7 +12,7 @@ use tracing::warn;
 use transport::ServerName;
 
 use super::members::Group;
-use crate::config::GroupConfig;
+use crate::config::{Endpoint, GroupConfig};
 use crate::metrics::RESOLVE_ERRORS;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,14 +29,18 @@ impl Group {
     pub(crate) async fn resolve_new_names(&self, config: &GroupConfig) {
         // A name that was taken out and comes back must not get the addresses that it had then.
         let current = self.config.load_full();
-        (self.state().resolved).retain(|known, _| names(&current).any(|name| name == known));
+        (self.state().resolved).retain(|known, _| names(&current).any(|name| name == *known));
         let new_names = names(config).filter(|name| !self.state().resolved.contains_key(name));
         join_all(new_names.map(|name| self.resolve(name))).await;
     }
 
     pub(crate) fn configure(self: &Arc<Self>, config: Arc<GroupConfig>) {
-        self.config.store(config);
+        let closes = config.args.health.close_unhealthy;
+        let closed_before = self.config.swap(config).args.health.close_unhealthy;
         self.update_members();
+        if closes && !closed_before {
+            self.close_unhealthy();
+        }
     }
 
     /// Drains every target, for a group that is no longer configured.
@@ -45,7 +49,7 @@ impl Group {
         self.update_members();
     }
 
-    fn update_members(self: &Arc<Self>) {
+    pub(crate) fn update_members(self: &Arc<Self>) {
         for added in self.reconcile() {
             spawn_local(self.clone().monitor(added));
         }
@@ -69,7 +73,7 @@ impl Group {
     }
 
     /// A failure keeps the last addresses, so an outage of DNS is not an outage here.
-    async fn resolve(&self, name: &ServerName<'static>) {
+    async fn resolve(&self, name: ServerName<'static>) {
         let host = name.to_str();
         let answer = timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((&*host, 0))).await;
         match answer.unwrap_or_else(|elapsed| Err(elapsed.into())) {
@@ -90,7 +94,12 @@ impl Group {
     }
 }
 
-fn names(config: &GroupConfig) -> impl Iterator<Item = &ServerName<'static>> {
-    let hosts = config.args.target.iter().map(|spec| &spec.host);
-    hosts.filter(|host| matches!(host, ServerName::DnsName(_)))
+fn names(config: &GroupConfig) -> impl Iterator<Item = ServerName<'static>> {
+    config
+        .args
+        .all_targets()
+        .filter_map(|spec| match &spec.endpoint {
+            Endpoint::Tcp(name @ ServerName::DnsName(_), _) => Some(name.clone()),
+            _ => None,
+        })
 }

@@ -1,29 +1,34 @@
 //! One address of a group, and how to open a verified connection to it.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
 use arc_swap::ArcSwapOption;
 use service::hops::{Direction, HandshakeCounter};
 use tokio::time::{Instant, timeout_at};
-use transport::net::{self, SpeaksFirst};
-use transport::{Connector, Resumption, ServerName, Stream, TlsError, TrustWatch};
+use transport::net::{Address, SpeaksFirst};
+use transport::{Connector, Resumption, Stream, TlsError, TrustWatch};
 
-use crate::config::GroupConfig;
+use crate::config::{Endpoint, GroupConfig, TargetName};
+use crate::metrics::TargetMetrics;
 
 pub(crate) struct Target {
     /// As written, before it was resolved.
-    pub(super) host: ServerName<'static>,
-    pub(crate) address: SocketAddr,
+    pub(super) endpoint: Endpoint,
+    pub(crate) address: Address,
+    pub(crate) metrics: TargetMetrics,
     connector: ArcSwapOption<Connector>,
     pub(super) handshakes: HandshakeCounter,
     pub(super) open: AtomicUsize,
     /// No longer in its group: it gets no new connection.
     pub(super) is_removed: AtomicBool,
     /// Removed for longer than the drain timeout: its connections must end.
+    pub(super) is_past_drain_timeout: AtomicBool,
+    /// By `ctl drain`: it gets no new connection, and keeps its open ones.
     pub(super) is_drained: AtomicBool,
+    /// Connections that were opened under an earlier value must end.
+    pub(super) epoch: AtomicU32,
 }
 
 #[derive(Clone, Copy)]
@@ -31,6 +36,8 @@ pub(crate) struct DialOptions<'a> {
     /// Sent first, unless it is empty.
     pub(crate) proxy_header: &'a [u8],
     pub(crate) mode: DialMode<'a>,
+    /// Plaintext that may cross no network.
+    pub(crate) must_be_local: bool,
 }
 
 /// How to open a connection to a target.
@@ -58,34 +65,41 @@ pub(super) enum DialError {
     Tls(io::Error),
     #[error("did not finish its TLS handshake in time")]
     HandshakeTimeout,
-    #[error("was removed while the connection to it was opening")]
+    #[error("was taken out while the connection to it was opening")]
     Removed,
+    #[error("is not on loopback, so it gets no plaintext; write the target as 127.0.0.1:PORT")]
+    NotLocal,
     #[error("did not choose the application protocol that the client was given")]
     AlpnMismatch,
 }
 
 impl Target {
-    pub(super) fn new(host: ServerName<'static>, address: SocketAddr) -> Self {
+    pub(super) fn new(group: &str, endpoint: Endpoint, address: Address) -> Self {
         Self {
-            host,
+            metrics: TargetMetrics::new(group, &address.to_string()),
+            endpoint,
             address,
             connector: ArcSwapOption::empty(),
             handshakes: HandshakeCounter::new(Direction::Outbound),
             open: AtomicUsize::new(0),
             is_removed: AtomicBool::new(false),
+            is_past_drain_timeout: AtomicBool::new(false),
             is_drained: AtomicBool::new(false),
+            epoch: AtomicU32::new(0),
         }
     }
 
     /// Keeps the TLS sessions unless the settings have changed.
     pub(super) fn configure(&self, config: &GroupConfig) {
-        let name = config.args.target_name.as_ref().unwrap_or(&self.host);
+        let (name, uri) = match config.args.target_name.clone() {
+            Some(TargetName::Host(name)) => (name, None),
+            Some(TargetName::Uri(uri)) => (self.endpoint.host(), Some(uri)),
+            None => (self.endpoint.host(), None),
+        };
         let current = self.connector.load();
-        if current.as_ref().map(|it| (&it.tls, &it.name)) != config.tls.as_ref().zip(Some(name)) {
-            let connector = config
-                .tls
-                .as_ref()
-                .map(|tls| Connector::new(tls, name.clone()));
+        let wanted = config.tls.as_ref().map(|tls| (tls, &name, &uri));
+        if current.as_ref().map(|it| (&it.tls, &it.name, &it.uri)) != wanted {
+            let connector = (config.tls.as_ref()).map(|tls| Connector::with_uri(tls, name, uri));
             self.connector.store(connector.map(Arc::new));
         }
     }
@@ -101,7 +115,11 @@ impl Target {
         if !connector.is_stale() {
             return Some(connector);
         }
-        let fresh = Connector::new(&connector.tls, connector.name.clone());
+        let fresh = Connector::with_uri(
+            &connector.tls,
+            connector.name.clone(),
+            connector.uri.clone(),
+        );
         (self.connector).compare_and_swap(&Some(connector), Some(fresh.into()));
         self.connector()
     }
@@ -110,8 +128,22 @@ impl Target {
         self.is_removed.load(SeqCst)
     }
 
-    pub(crate) fn is_drained(&self) -> bool {
-        self.is_drained.load(SeqCst)
+    /// Whether it may get new connections.
+    pub(super) fn is_in_service(&self) -> bool {
+        !self.is_removed() && !self.is_drained.load(SeqCst)
+    }
+
+    pub(crate) fn is_past_drain_timeout(&self) -> bool {
+        self.is_past_drain_timeout.load(SeqCst)
+    }
+
+    pub(crate) fn epoch(&self) -> u32 {
+        self.epoch.load(SeqCst)
+    }
+
+    pub(super) fn close_connections(&self) {
+        self.epoch.fetch_add(1, SeqCst);
+        service::change::announce();
     }
 
     /// Opens a connection for a client.
@@ -121,10 +153,10 @@ impl Target {
         deadline: Instant,
     ) -> Result<(Stream, TrustWatch), DialError> {
         let (stream, trust) =
-            (self.open(self.address, options, Resumption::Allowed, deadline)).await?;
+            (self.open(&self.address, options, Resumption::Allowed, deadline)).await?;
         self.handshakes.record(&stream);
         match options.mode {
-            _ if self.is_removed() => Err(DialError::Removed),
+            _ if !self.is_in_service() => Err(DialError::Removed),
             DialMode::TlsRequiring(alpn) if stream.alpn() != alpn.first().map(Vec::as_slice) => {
                 Err(DialError::AlpnMismatch)
             }
@@ -136,15 +168,14 @@ impl Target {
     /// notices when the target has gained a better key exchange.
     pub(super) async fn dial_for_check(
         &self,
-        port: u16,
+        address: &Address,
         options: DialOptions<'_>,
         deadline: Instant,
     ) -> Result<Stream, DialError> {
-        let address = SocketAddr::new(self.address.ip(), port);
         let (stream, _) = self
             .open(address, options, Resumption::Never, deadline)
             .await?;
-        if let Some(connector) = self.connector().filter(|_| address == self.address) {
+        if let Some(connector) = self.connector().filter(|_| *address == self.address) {
             connector.prefer_key_exchange_of(&stream);
         }
         Ok(stream)
@@ -152,16 +183,19 @@ impl Target {
 
     async fn open(
         &self,
-        address: SocketAddr,
+        address: &Address,
         options: DialOptions<'_>,
         resumption: Resumption,
         deadline: Instant,
     ) -> Result<(Stream, TrustWatch), DialError> {
+        if options.must_be_local && !address.is_local() {
+            return Err(DialError::NotLocal);
+        }
         let speaks_first = match options.mode {
             DialMode::Plain if options.proxy_header.is_empty() => SpeaksFirst::Unknown,
             _ => SpeaksFirst::Client,
         };
-        let socket = timeout_at(deadline, net::connect(address, speaks_first)).await;
+        let socket = timeout_at(deadline, address.connect(speaks_first)).await;
         let socket = socket.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let mut stream = Stream::new(socket.map_err(DialError::Connect)?);
         stream.send(options.proxy_header);
@@ -179,6 +213,7 @@ impl Target {
 impl TargetGuard {
     pub(super) fn new(target: &Arc<Target>) -> Self {
         target.open.fetch_add(1, Relaxed);
+        target.metrics.open.inc();
         Self(target.clone())
     }
 }
@@ -194,6 +229,7 @@ impl std::ops::Deref for TargetGuard {
 impl Drop for TargetGuard {
     fn drop(&mut self) {
         self.0.open.fetch_sub(1, Relaxed);
+        self.0.metrics.open.dec();
     }
 }
 
@@ -201,12 +237,15 @@ impl DialError {
     /// Whether the target is at fault beyond doubt. Nothing that a client can cause counts, and no
     /// shortage on this host.
     pub(super) fn should_eject(&self) -> bool {
-        use ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable, TimedOut};
+        use ErrorKind::{
+            ConnectionRefused, HostUnreachable, NetworkUnreachable, NotFound, TimedOut,
+        };
         match self {
             Self::Connect(error) => matches!(
                 error.kind(),
-                ConnectionRefused | HostUnreachable | NetworkUnreachable | TimedOut
+                ConnectionRefused | HostUnreachable | NetworkUnreachable | NotFound | TimedOut
             ),
+            Self::NotLocal => true,
             _ => self.tls_error() == Some(TlsError::InvalidCertificate),
         }
     }

@@ -132,7 +132,7 @@ impl Pool {
     fn is_current(&self) -> bool {
         let is_same = |now: &Arc<Connector>| Arc::ptr_eq(now, &self.connector);
         phase() == Phase::Serving
-            && !self.target.is_removed()
+            && self.target.is_in_service()
             && !self.connector.is_stale()
             && self.target.connector().as_ref().is_some_and(is_same)
     }
@@ -143,6 +143,7 @@ impl Pool {
         let options = DialOptions {
             proxy_header: &[],
             mode: DialMode::TlsOffering(&self.offer),
+            must_be_local: false,
         };
         // A failure is left for the next client's own attempt to find and report.
         if let Ok(connection) = self
@@ -174,10 +175,7 @@ impl Pool {
 
 /// Ready once the target has closed, sent an alert, or sent too much to keep.
 fn poll_closed(stream: &mut Stream, cx: &mut Context) -> Poll<()> {
-    while std::task::ready!(stream.poll_peek(cx)).is_ok()
-        && stream.peeked().len() <= MAX_EARLY_BYTES
-    {}
-    Poll::Ready(())
+    stream.poll_peek_until_end(cx, MAX_EARLY_BYTES).map(drop)
 }
 
 /// How many connections are worth keeping ready.

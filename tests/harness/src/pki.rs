@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer, DnType,
     ExtendedKeyUsagePurpose, IsCa, KeyIdMethod, KeyPair, KeyUsagePurpose, RevokedCertParams,
+    SanType,
 };
 use rustls::RootCertStore;
 use rustls::crypto::aws_lc_rs::sign::any_supported_type;
@@ -129,7 +130,7 @@ pub struct Leaf<'a> {
 }
 
 impl Leaf<'_> {
-    /// The DNS names and IP addresses that it is valid for.
+    /// The DNS names, IP addresses and URIs that it is valid for.
     pub fn hosts(mut self, hosts: &[&str]) -> Self {
         self.hosts = hosts.iter().map(|&host| host.to_owned()).collect();
         self
@@ -225,7 +226,10 @@ impl Identity {
 
 fn params(common_name: &str, hosts: &[String], serial: u64) -> CertificateParams {
     let now = OffsetDateTime::now_utc();
+    let (uris, hosts): (Vec<_>, Vec<_>) = hosts.iter().cloned().partition(|it| it.contains("://"));
     let mut params = CertificateParams::new(hosts).unwrap();
+    let uris = uris.into_iter().map(|uri| uri.try_into().unwrap());
+    params.subject_alt_names.extend(uris.map(SanType::URI));
     params
         .distinguished_name
         .push(DnType::CommonName, common_name);

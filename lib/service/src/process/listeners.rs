@@ -1,13 +1,15 @@
 //! Listening sockets: binding them, accepting from them, and closing them without losing a client.
 
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use socket2::SockRef;
+use socket2::{SockRef, Socket};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
@@ -15,9 +17,10 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tracing::{error, info};
 use transport::Stream;
-use transport::net::{self, Ipv6Mode};
+use transport::net::{self, Address, Ipv6Mode};
 
 use crate::client::{Client, ListenerId};
+use crate::fairness::AddressPermit;
 use crate::telemetry::metrics::ACCEPT_ERRORS;
 
 /// The task yields to open connections after this many accepts.
@@ -37,15 +40,16 @@ struct Open {
 #[derive(Clone)]
 pub(super) struct Bound {
     pub(super) id: Arc<ListenerId>,
-    pub(super) local: SocketAddr,
-    pub(super) socket: Arc<TcpListener>,
+    pub(super) local: Address,
+    pub(super) socket: Arc<Socket>,
 }
 
 /// A connection that belongs to no worker yet.
 pub(super) struct Accepted {
-    socket: socket2::Socket,
-    pub(super) address: SocketAddr,
+    socket: Socket,
+    address: SocketAddr,
     listener: Arc<ListenerId>,
+    permit: Option<AddressPermit>,
 }
 
 impl Listeners {
@@ -54,37 +58,30 @@ impl Listeners {
     pub(super) fn bind(
         &self,
         ids: &[ListenerId],
-        mut inherited: Vec<TcpListener>,
+        mut inherited: Vec<Socket>,
     ) -> Result<Vec<Bound>> {
         let mut bind = |id: &ListenerId| {
-            let wanted = id.address;
-            let fits = |socket: &TcpListener| {
-                socket.local_addr().is_ok_and(|local| match wanted.port() {
-                    0 => {
-                        local.ip() == wanted.ip() && ids.iter().all(|other| other.address != local)
-                    }
-                    _ => local == wanted,
-                })
-            };
+            let fits =
+                |socket: &Socket| Address::of_listener(socket).is_ok_and(|it| fits(&it, id, ids));
             let socket = if let Some(open) = self.all().find(|open| open.id.is_same_socket(id)) {
+                if let Address::Unix(path) = &id.address
+                    && open.id.socket_mode != id.socket_mode
+                {
+                    fs::set_permissions(path, Permissions::from_mode(id.socket_mode))?;
+                }
                 open.socket.clone()
             } else if let Some(at) = inherited.iter().position(fits) {
-                net::set_options(SockRef::from(&inherited[at]))?;
+                if id.address.tcp().is_some() {
+                    net::set_options(SockRef::from(&inherited[at]))?;
+                }
                 inherited.remove(at).into()
             } else {
-                let has_v4 = |other: &ListenerId| {
-                    other.address.is_ipv4() && other.address.port() == wanted.port()
-                };
-                let mode = match wanted.port() != 0 && ids.iter().any(has_v4) {
-                    true => Ipv6Mode::V6Only,
-                    false => Ipv6Mode::DualStack,
-                };
-                net::bind(wanted, mode)?.into()
+                bind_new(id, ids)?.into()
             };
             socket.set_nonblocking(true)?;
             io::Result::Ok(Bound {
                 id: id.clone().into(),
-                local: socket.local_addr()?,
+                local: Address::of_listener(&socket)?,
                 socket,
             })
         };
@@ -193,24 +190,34 @@ impl Bound {
     }
 
     fn accept(&self) -> io::Result<Accepted> {
-        let listener = SockRef::from(&self.socket);
+        let listener = &self.socket;
         #[cfg(target_os = "linux")]
         let (socket, peer) = listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
         #[cfg(not(target_os = "linux"))]
         let (socket, peer) = listener
             .accept()
             .and_then(|new| new.0.set_nonblocking(true).map(|()| new))?;
-        let peer = peer.as_socket().ok_or(ErrorKind::ConnectionAborted)?;
+        let peer = peer.as_socket().unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         Ok(Accepted {
             socket,
             address,
             listener: self.id.clone(),
+            permit: None,
         })
     }
 }
 
 impl Accepted {
+    /// Counts it against `--max-connections`. False if there is no room.
+    pub(super) fn acquire_permit(&mut self) -> bool {
+        self.permit = match self.listener.trusts(self.address.ip()) {
+            true => AddressPermit::awaiting_header(),
+            false => AddressPermit::acquire(self.address.ip()),
+        };
+        self.permit.is_some()
+    }
+
     /// Joins the runtime of the calling thread.
     pub(super) fn into_client(self) -> io::Result<Client> {
         let stream = Stream::new(TcpStream::from_std(self.socket.into())?);
@@ -220,6 +227,7 @@ impl Accepted {
             address: self.address,
             proxy_header: None,
             accepted: Instant::now(),
+            permit: self.permit,
         })
     }
 
@@ -228,8 +236,35 @@ impl Accepted {
     }
 }
 
+/// Whether a socket that was inherited, and is bound to `local`, is the one for `id`.
+fn fits(local: &Address, id: &ListenerId, all: &[ListenerId]) -> bool {
+    match id.address.tcp().zip(local.tcp()) {
+        Some((wanted, bound)) if wanted.port() == 0 => {
+            wanted.ip() == bound.ip() && all.iter().all(|other| other.address != *local)
+        }
+        _ => id.address == *local,
+    }
+}
+
+fn bind_new(id: &ListenerId, all: &[ListenerId]) -> io::Result<Socket> {
+    let wanted = match &id.address {
+        Address::Tcp(address) => *address,
+        Address::Unix(path) => return net::bind_unix(path, id.socket_mode),
+    };
+    let mut others = all.iter().filter_map(|other| other.address.tcp());
+    match wanted.port() != 0 && others.any(|it| it.is_ipv4() && it.port() == wanted.port()) {
+        true => net::bind(wanted, Ipv6Mode::V6Only),
+        false => net::bind(wanted, Ipv6Mode::DualStack),
+    }
+}
+
 fn explain(id: &ListenerId, error: &io::Error) -> anyhow::Error {
+    let is_unix = id.address.tcp().is_none();
     let fix = match error.kind() {
+        ErrorKind::AddrInUse if is_unix => {
+            "; a running program or another file has that path, so choose another"
+        }
+        _ if is_unix => "; its folder must exist, and this user must be able to write there",
         ErrorKind::AddrInUse => "; stop the program that has it, or choose another port",
         ErrorKind::PermissionDenied => "; a port below 1024 needs CAP_NET_BIND_SERVICE",
         ErrorKind::AddrNotAvailable => "; use an address of this host, or 0.0.0.0",

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use certs::{CertLoader, Stamps, stamp};
+use certs::{CertLoader, Files, Stamps, stamp};
 use tokio::time::sleep;
 
 use crate::acceptor::Acceptor;
@@ -80,8 +80,8 @@ pub(super) fn load<S: Server>(
 }
 
 /// Puts the current CAs and CRLs into force. No fault in the rest of a load can undo that.
-pub(super) fn refresh_trust(certs: &mut CertLoader) {
-    certs.reload_trust();
+pub(super) fn refresh_trust(certs: &mut CertLoader, files: Files) {
+    certs.reload_trust_with(files);
     change::announce();
     log_warnings(certs);
 }
@@ -92,6 +92,20 @@ fn log_warnings(certs: &mut CertLoader) {
     }
 }
 
+pub(super) struct Reload {
+    pub(super) scope: ReloadScope,
+    /// The stamps one poll earlier. A certificate, key or CA file that has changed since keeps its
+    /// last good contents. Without them, every file is taken as it is.
+    pub(super) polled: Option<Stamps>,
+}
+
+impl Reload {
+    pub(super) const NOW: Self = Self {
+        scope: ReloadScope::Everything,
+        polled: None,
+    };
+}
+
 pub(super) enum ReloadScope {
     Everything,
     /// A file keeps changing: the settings file, or the only one that has changed.
@@ -99,7 +113,7 @@ pub(super) enum ReloadScope {
 }
 
 /// Waits until the files of the last load have changed, or a date in one of them has passed.
-pub(super) async fn until_due(certs: &CertLoader, settings: Option<&Path>) -> ReloadScope {
+pub(super) async fn until_due(certs: &CertLoader, settings: Option<&Path>) -> Reload {
     let files = &certs.files;
     let mut previous: Option<Stamps> = None;
     let mut unsettled_polls = 0;
@@ -110,18 +124,26 @@ pub(super) async fn until_due(certs: &CertLoader, settings: Option<&Path>) -> Re
         if previous.as_ref() != Some(&now) {
             unsettled_polls += 1;
         } else if now != *files.stamps_when_read() || files.is_reload_due() {
-            return ReloadScope::Everything;
+            return Reload {
+                scope: ReloadScope::Everything,
+                polled: previous,
+            };
         } else {
             unsettled_polls = 0;
         }
         if unsettled_polls > MAX_UNSETTLED_POLLS {
             // Half a settings file may still parse. Other files fall back to their last good contents.
-            let has_change = previous.is_some_and(|it| files.has_settled_change(&it, &now));
-            return match settings.map(stamp) == settings_before
+            let has_change =
+                (previous.as_ref()).is_some_and(|it| files.has_settled_change(it, &now));
+            let scope = match settings.map(stamp) == settings_before
                 && (has_change || files.is_reload_due())
             {
                 true => ReloadScope::Everything,
                 false => ReloadScope::TrustOnly,
+            };
+            return Reload {
+                scope,
+                polled: previous,
             };
         }
         previous = Some(now);

@@ -2,13 +2,13 @@
 //! systemd's socket activation, so there is no moment at which a client is refused.
 
 use std::io::Write;
-use std::net::TcpListener;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use command_fds::{CommandFdExt, FdMapping};
+use socket2::Socket;
 use tokio::io::AsyncReadExt;
 
 /// Tells a process that its standard output leads to the one that it replaces.
@@ -16,15 +16,18 @@ const SUCCESSOR: &str = "EVERYHOP_IS_SUCCESSOR";
 const FIRST_DESCRIPTOR: i32 = 3;
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) fn inherited_sockets() -> Vec<TcpListener> {
+pub(super) fn inherited_sockets() -> Vec<Socket> {
     let mut passed = listenfd::ListenFd::from_env();
     (0..passed.len())
-        .filter_map(|at| passed.take_tcp_listener(at).ok().flatten())
+        .filter_map(|at| match passed.take_tcp_listener(at) {
+            Ok(listener) => listener.map(Socket::from),
+            Err(_) => passed.take_unix_listener(at).ok()?.map(Socket::from),
+        })
         .collect()
 }
 
 /// Runs this process's command line again, and returns the new process's id once it serves.
-pub(super) async fn start_successor(listeners: Vec<Arc<TcpListener>>) -> Result<u32> {
+pub(super) async fn start_successor(listeners: Vec<Arc<Socket>>) -> Result<u32> {
     let mut args = std::env::args_os();
     let program = args.next().context("the command line is empty")?;
     let mut sockets = Vec::new();

@@ -1,13 +1,14 @@
 //! The main thread of a running server: it answers signals and changed files.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use certs::CertLoader;
+use certs::{CertLoader, Files};
 use sd_notify::NotifyState;
+use socket2::Socket;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::{JoinSet, spawn_blocking, spawn_local};
@@ -15,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::listeners::{Bound, Listeners};
-use super::load::{Loaded, ReloadScope, load, refresh_trust, until_due};
+use super::load::{Loaded, Reload, ReloadScope, load, refresh_trust, until_due};
 use super::replace;
 use super::workers::Workers;
 use crate::acceptor::Acceptor;
@@ -73,7 +74,7 @@ impl<S: Server> Running<S> {
         flags: Flags<S::Args>,
         loaded: Loaded<S>,
         mut certs: CertLoader,
-        inherited: Vec<TcpListener>,
+        inherited: Vec<Socket>,
         statsd_address: Option<SocketAddr>,
     ) -> Result<Self> {
         metrics::start(S::ROLE);
@@ -116,7 +117,7 @@ impl<S: Server> Running<S> {
             tokio::select! {
                 _ = signals.terminate.recv() => break (self.process.drain_delay, self.process.drain_timeout),
                 _ = signals.interrupt.recv() => break (Duration::ZERO, INTERRUPT_DRAIN_TIMEOUT),
-                scope = self.next_reload(&mut signals.hangup) => self.reload(scope).await,
+                due = self.next_reload(&mut signals.hangup) => self.reload(due).await,
                 _ = signals.user2.recv(), if successor.is_empty() => {
                     let sockets = self.listeners.all().map(|bound| bound.socket.clone());
                     successor.spawn_local(replace::start_successor(sockets.collect()));
@@ -138,10 +139,12 @@ impl<S: Server> Running<S> {
         self.drain(delay, drain_timeout, signals).await;
     }
 
-    async fn reload(&mut self, scope: ReloadScope) {
-        if let ReloadScope::TrustOnly = scope {
+    async fn reload(&mut self, due: Reload) {
+        let next_files = self.certs.files.for_next_load(due.polled);
+        if let ReloadScope::TrustOnly = due.scope {
             let files = std::mem::take(&mut self.certs.files);
-            self.with_certs_off_thread(refresh_trust).await;
+            self.with_certs_off_thread(|certs| refresh_trust(certs, next_files))
+                .await;
             self.certs.files = files;
             warn!("a file keeps changing, so this reload covers only CAs and CRLs");
             return;
@@ -151,7 +154,7 @@ impl<S: Server> Running<S> {
         if is_serving && let Ok(now) = NotifyState::monotonic_usec_now() {
             notify(&[NotifyState::Reloading, now]);
         }
-        let result = self.try_reload().await;
+        let result = self.try_reload(next_files).await;
         let is_ok = result.is_ok() && self.certs.faults.is_empty();
         LAST_RELOAD_OK.set(is_ok.into());
         (RELOADS.with_label_values(&[if is_ok { "ok" } else { "failed" }])).inc();
@@ -172,11 +175,11 @@ impl<S: Server> Running<S> {
         }
     }
 
-    async fn try_reload(&mut self) -> Result<()> {
+    async fn try_reload(&mut self, files: Files) -> Result<()> {
         let flags = self.flags.clone();
         let server = self.server.clone();
         let loading = self.with_certs_off_thread(move |certs| {
-            refresh_trust(certs);
+            refresh_trust(certs, files);
             load(&flags, certs, Some(&*server))
         });
         let loaded = loading.await?;
@@ -218,7 +221,9 @@ impl<S: Server> Running<S> {
         if let Some(acceptor) = admin_acceptor {
             self.admin.acceptor.store(Some(acceptor.into()));
         }
-        let addresses = bound.iter().map(|it| (it.id.name.clone(), it.local));
+        let addresses = bound
+            .iter()
+            .map(|it| (it.id.name.clone(), it.local.clone()));
         self.admin
             .listener_addresses
             .store(Arc::new(addresses.collect()));
@@ -267,11 +272,11 @@ impl<S: Server> Running<S> {
         info!(cut, "stopped");
     }
 
-    async fn next_reload(&self, hangup: &mut Signal) -> ReloadScope {
+    async fn next_reload(&self, hangup: &mut Signal) -> Reload {
         tokio::select! {
-            _ = hangup.recv() => ReloadScope::Everything,
-            () = self.server.reload_due() => ReloadScope::Everything,
-            scope = until_due(&self.certs, self.process.config.as_deref()) => scope,
+            _ = hangup.recv() => Reload::NOW,
+            () = self.server.reload_due() => Reload::NOW,
+            due = until_due(&self.certs, self.process.config.as_deref()) => due,
         }
     }
 
@@ -280,7 +285,7 @@ impl<S: Server> Running<S> {
         loop {
             tokio::select! {
                 _ = &mut end => return,
-                scope = self.next_reload(hangup) => self.reload(scope).await,
+                due = self.next_reload(hangup) => self.reload(due).await,
             }
         }
     }

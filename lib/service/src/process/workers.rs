@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
 use super::listeners::Accepted;
-use crate::fairness::{self, AddressPermit};
+use crate::fairness;
 use crate::server::Server;
 use crate::telemetry::metrics::{CONNECTIONS_LIMIT, CONNECTIONS_OPEN, CONNECTIONS_REFUSED};
 
@@ -20,7 +20,6 @@ const REFUSALS_PER_WARNING: u64 = 10_000;
 
 pub(super) struct Workers {
     workers: Vec<Worker>,
-    max_connections: AtomicUsize,
     refused: AtomicU64,
 }
 
@@ -31,11 +30,8 @@ struct Worker {
     open: Arc<AtomicUsize>,
 }
 
-/// Counts one connection against its worker and its address, and so against the limit.
-struct ConnectionPermit {
-    worker: Arc<AtomicUsize>,
-    _address: AddressPermit,
-}
+/// Counts one connection against its worker.
+struct ConnectionPermit(Arc<AtomicUsize>);
 
 impl Workers {
     pub(super) fn start<S: Server>(server: &Arc<S>, threads: usize) -> Result<Arc<Self>> {
@@ -43,7 +39,6 @@ impl Workers {
         let workers = (0..threads).map(|number| Worker::start(server.clone(), number));
         Ok(Arc::new(Self {
             workers: (workers.collect::<Result<_>>()).context("cannot start a worker thread")?,
-            max_connections: AtomicUsize::new(0),
             refused: AtomicU64::new(0),
         }))
     }
@@ -60,7 +55,7 @@ impl Workers {
         let clients = descriptors.saturating_sub(reserve) / descriptors_per_client;
         let allowed = clients.max(2) - fairness::reserve(clients as usize) as u64;
         let limit = configured.map_or(allowed, u64::from);
-        self.max_connections.store(limit as usize, Relaxed);
+        fairness::set_limit(limit as usize);
         CONNECTIONS_LIMIT.set(limit as i64);
     }
 
@@ -69,18 +64,19 @@ impl Workers {
     }
 
     /// Gives a connection to the worker that has the fewest, or resets it at the limit.
-    pub(super) fn assign(&self, accepted: Accepted) {
-        let limit = self.max_connections.load(Relaxed);
+    pub(super) fn assign(&self, mut accepted: Accepted) {
         let least_loaded = self.workers.iter().min_by_key(|it| it.open.load(Relaxed));
-        let permit = AddressPermit::acquire(accepted.address.ip(), self.open_connections(), limit);
-        let Some((worker, permit)) = least_loaded.zip(permit) else {
+        let Some(worker) = least_loaded.filter(|_| accepted.acquire_permit()) else {
             if (self.refused.fetch_add(1, Relaxed)).is_multiple_of(REFUSALS_PER_WARNING) {
-                tracing::warn!(limit, "refusing clients at --max-connections");
+                tracing::warn!(
+                    limit = fairness::limit(),
+                    "refusing clients at --max-connections"
+                );
             }
             CONNECTIONS_REFUSED.inc();
             return accepted.reset();
         };
-        let _ = (worker.queue).send((accepted, ConnectionPermit::new(&worker.open, permit)));
+        let _ = (worker.queue).send((accepted, ConnectionPermit::new(&worker.open)));
     }
 }
 
@@ -119,19 +115,16 @@ impl Worker {
 }
 
 impl ConnectionPermit {
-    fn new(open: &Arc<AtomicUsize>, address: AddressPermit) -> Self {
+    fn new(open: &Arc<AtomicUsize>) -> Self {
         CONNECTIONS_OPEN.inc();
         open.fetch_add(1, Relaxed);
-        Self {
-            worker: open.clone(),
-            _address: address,
-        }
+        Self(open.clone())
     }
 }
 
 impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        self.worker.fetch_sub(1, Relaxed);
+        self.0.fetch_sub(1, Relaxed);
         CONNECTIONS_OPEN.dec();
     }
 }

@@ -141,16 +141,23 @@ impl<'a> Loader<'a> {
     }
 
     fn file_value(&self, flag: &str, arg: &Arg, tables: &[&Table]) -> Result<Option<Sourced>> {
-        let Some((table, values)) = tables.iter().find_map(|t| Some((t, t.values(flag)?))) else {
+        let value_name = arg.get_value_names().and_then(<[_]>::first);
+        let value_name = value_name.map(|name| name.as_str());
+        let values = |table: &Table| match value_name {
+            Some("KEY=VALUE") => table.pairs(flag).or_else(|| table.values(flag)),
+            _ => table.values(flag),
+        };
+        let Some((table, values)) = tables.iter().find_map(|t| Some((t, values(t)?))) else {
             return Ok(None);
         };
         let is_path = arg.get_value_parser().type_id() == TypeId::of::<PathBuf>();
-        let value = |text: String| {
-            if is_path {
-                self.directory.join(text).into()
-            } else {
-                text.into()
+        let is_address = matches!(value_name, Some("ADDR" | "HOST:PORT"));
+        let value = |text: String| match text.trim().strip_prefix("unix:") {
+            _ if is_path => self.directory.join(text).into(),
+            Some(path) if is_address && !path.is_empty() => {
+                format!("unix:{}", self.directory.join(path).display()).into()
             }
+            _ => text.into(),
         };
         Ok(Some(Sourced {
             values: values?.into_iter().map(value).collect(),

@@ -9,4 +9,4 @@ mod table;
 
 pub use flags::Flags;
 pub use loader::Loader;
-pub use table::Table;
+pub use table::{Table, may_suggest};

@@ -119,6 +119,7 @@ impl Table {
         let similarity = |key: &str| strsim::jaro_winkler(key, &unknown.to_lowercase());
         let nearest = known
             .iter()
+            .filter(|key| may_suggest(key, unknown))
             .max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
         bail!(
             "{} has the unknown key {unknown:?}; the nearest is {:?}",
@@ -142,6 +143,14 @@ impl Table {
         self.entries.contains_key(key)
     }
 
+    /// Each entry as `KEY=VALUE`, if the key's value is a table.
+    pub(super) fn pairs(&self, key: &str) -> Option<Result<Vec<String>>> {
+        let entries = self.entries.get(key)?.as_table()?.iter();
+        Some(Ok(entries
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect()))
+    }
+
     /// The key's value, or each value of its list, as it would be typed after the flag.
     pub(super) fn values(&self, key: &str) -> Option<Result<Vec<String>>> {
         let text = |value: &Value| match value {
@@ -157,4 +166,10 @@ impl Table {
             value => text(value).map(|text| vec![text]),
         })
     }
+}
+
+/// Someone who mistypes a rule such as `allow-cidr` must not be led to a setting that lifts one.
+pub fn may_suggest(known: &str, typed: &str) -> bool {
+    let typed = typed.to_lowercase();
+    (["plain", "weaker"].iter()).all(|word| !known.contains(word) || typed.contains(word))
 }

@@ -5,9 +5,11 @@ use std::sync::{Mutex, PoisonError};
 use certs::{Identity, Negotiated, Summary, Trust};
 use prometheus::IntCounter;
 use serde::{Deserialize, Serialize};
+use transport::net::Address;
 use transport::{CertificateDer, ClientTls, ServerTls, Stream};
 
 use super::metrics::HANDSHAKES;
+use crate::access::AccessArgs;
 
 pub const FORMAT: u32 = 1;
 /// Bounds the report, since a target may echo any ALPN name that a client offers.
@@ -33,7 +35,7 @@ pub struct Hop {
     pub listener: Option<String>,
     /// Proxy: the target group that a route leads to, or that a target is in.
     pub group: Option<String>,
-    /// Proxy: `passthrough`, `reencrypt` or `offload`.
+    /// Proxy: `passthrough`, `reencrypt`, `offload` or `originate`.
     pub mode: Option<String>,
     /// Inbound: the names that select this route, or none for the default route.
     pub server_names: Vec<String>,
@@ -50,6 +52,20 @@ pub struct Hop {
     pub peer_certificates: Vec<Summary>,
     /// Outbound: why the last attempt to connect failed, until one succeeds.
     pub error: Option<String>,
+    /// Inbound: who may connect.
+    #[serde(default)]
+    pub access: Option<AccessArgs>,
+    /// Proxy: the target as it is written, before its name was resolved.
+    #[serde(default)]
+    pub target: Option<String>,
+    /// Proxy: a target's weight in its group, or a group's among those of its route.
+    #[serde(default)]
+    pub weight: Option<u32>,
+    #[serde(default)]
+    pub backup: bool,
+    /// Proxy: of a target, or of a route's whole listener.
+    #[serde(default)]
+    pub open_connections: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +97,12 @@ pub struct Policy {
     pub certificates: Vec<Summary>,
     /// Whom it trusts. Empty with `verifies_peer` means the system's roots.
     pub authorities: Vec<Summary>,
+    /// Outbound: `authorities` are the peers' own certificates, and only their keys are checked.
+    #[serde(default)]
+    pub pinned: bool,
+    /// Inbound: further chains that it presents, to clients that cannot use the first one's key.
+    #[serde(default)]
+    pub other_certificates: Vec<Vec<Summary>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -133,6 +155,21 @@ impl Hop {
             negotiated,
             peer_certificates: Summary::of_chain(&chain),
             error: None,
+            access: None,
+            target: None,
+            weight: None,
+            backup: false,
+            open_connections: None,
+        }
+    }
+}
+
+impl Transport {
+    /// For a hop without TLS.
+    pub fn plain_to(address: &Address) -> Self {
+        match address {
+            Address::Tcp(_) => Self::Plaintext,
+            Address::Unix(_) => Self::Unix,
         }
     }
 }
@@ -140,7 +177,11 @@ impl Hop {
 impl Policy {
     pub fn of_server(tls: &ServerTls) -> Self {
         let clients = tls.clients().map(|store| store.current());
-        Self::new(tls.policy(), Some(tls.identity()), clients.as_ref())
+        let others = tls.identities().iter().skip(1);
+        Self {
+            other_certificates: others.map(|it| it.chain().cloned().collect()).collect(),
+            ..Self::new(tls.policy(), tls.identities().first(), clients.as_ref())
+        }
     }
 
     pub fn of_client(tls: &ClientTls) -> Self {
@@ -160,6 +201,8 @@ impl Policy {
                 .map(|identity| identity.chain().cloned().collect())
                 .unwrap_or_default(),
             authorities: trust.map(Trust::authorities).unwrap_or_default(),
+            pinned: trust.is_some_and(Trust::is_pinned),
+            other_certificates: Vec::new(),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The dialling side of TLS, for the proxy's targets and for Redis.
 
+use std::borrow::Cow;
 use std::io;
 use std::sync::Arc;
 
@@ -34,7 +35,9 @@ pub struct ClientTls {
 /// Opens TLS to one server, and has the sessions with it.
 pub struct Connector {
     pub tls: Arc<ClientTls>,
+    /// It is sent in the hello, and verified unless there is a `uri`.
     pub name: ServerName<'static>,
+    pub uri: Option<String>,
     resuming: Arc<ClientConfig>,
     sessions: Arc<SessionCache>,
     verifier: Arc<Verifier>,
@@ -73,7 +76,11 @@ impl PartialEq for ClientTls {
 
 impl Connector {
     pub fn new(tls: &Arc<ClientTls>, name: ServerName<'static>) -> Self {
-        let verifier = Verifier::new(&tls.servers.current());
+        Self::with_uri(tls, name, None)
+    }
+
+    pub fn with_uri(tls: &Arc<ClientTls>, name: ServerName<'static>, uri: Option<String>) -> Self {
+        let verifier = Verifier::with_uri(&tls.servers.current(), uri.clone());
         let sessions = Arc::new(SessionCache::default());
         let mut config = tls.template.clone();
         config
@@ -83,10 +90,17 @@ impl Connector {
         Self {
             tls: tls.clone(),
             name,
+            uri,
             resuming: config.into(),
             sessions,
             verifier,
         }
+    }
+
+    /// The name that the server's certificate must hold. A pinned key needs none.
+    pub fn verified_name(&self) -> Option<Cow<'_, str>> {
+        let name = (self.uri.as_deref()).map_or_else(|| self.name.to_str(), Cow::from);
+        Some(name).filter(|_| !self.verifier.trust().is_pinned())
     }
 
     /// Whether it must be replaced, because the trust has changed or part of the server's chain
@@ -106,7 +120,7 @@ impl Connector {
             Arc::make_mut(&mut config).resumption = rustls::client::Resumption::disabled();
         }
         let start = || RecordLayer::client(config, self.name.clone(), alpn.to_vec());
-        if let Err(error) = stream.handshake(start).await {
+        if let Err(error) = stream.handshake(start, |_| Ok(())).await {
             // Old sessions must not admit a server whose certificate no longer verifies.
             if TlsError::of(&error) == Some(TlsError::InvalidCertificate) {
                 self.sessions.clear();

@@ -33,6 +33,21 @@ impl KeyPairFiles {
         }
     }
 
+    /// For `--cert` and `--key`, which pair up in their order.
+    pub fn all(certs: &[PathBuf], keys: &[PathBuf], owner: &str) -> Result<Vec<Self>> {
+        let pair = |at: usize| {
+            let owner = format!("{owner}, number {at}");
+            Self::new(
+                &certs.get(at).cloned(),
+                &keys.get(at).cloned(),
+                "--",
+                &owner,
+            )
+            .transpose()
+        };
+        (0..).map_while(pair).collect()
+    }
+
     pub(super) fn load(&self, certs: &mut CertLoader, purpose: Purpose) -> Result<Identity> {
         certs.identity(&self.owner, &self.cert, &self.key, purpose)
     }

@@ -9,4 +9,4 @@ mod watch;
 pub use client::{ClientTls, ClientTlsSettings, Connector, Resumption};
 pub use key_pair::KeyPairFiles;
 pub use server::{ServerTls, ServerTlsSettings};
-pub use watch::{TrustWatch, Verdict};
+pub use watch::{Action, TrustWatch, Verdict};

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use certs::{
-    CertLoader, Identity, KeyExchange, Policy, Purpose, Tickets, TrustFiles, TrustStore, Verifier,
+    CertLoader, Identities, Identity, KeyExchange, Policy, Purpose, Tickets, TrustFiles,
+    TrustStore, Verifier,
 };
 use rustls::{NamedGroup, ServerConfig};
 
@@ -18,7 +19,8 @@ use crate::stream::Stream;
 #[derive(Clone, Debug)]
 pub struct ServerTlsSettings {
     pub policy: Policy,
-    pub key_pair: KeyPairFiles,
+    /// At least one.
+    pub key_pairs: Vec<KeyPairFiles>,
     /// With these, a client certificate is required.
     pub clients: Option<TrustFiles>,
 }
@@ -30,7 +32,7 @@ pub struct ServerTls {
     /// rustls picks P-384 over X25519 and P-256 whenever a client lists it, and most do. That costs
     /// them a HelloRetryRequest and a slower key exchange, so they get this instead.
     without_p384: Option<PolicyConfig>,
-    identity: Identity,
+    identities: Arc<Identities>,
     clients: Option<Arc<TrustStore>>,
     tickets: Tickets,
     ticket_scope: String,
@@ -51,12 +53,15 @@ impl ServerTlsSettings {
         tickets: &Tickets,
         ticket_scope: String,
     ) -> Result<ServerTls> {
-        let identity = self.key_pair.load(certs, Purpose::Server)?;
+        // All are read before any can fail, so that a change to any is noticed.
+        let pairs = self.key_pairs.iter();
+        let loaded: Vec<_> = pairs.map(|it| it.load(certs, Purpose::Server)).collect();
+        let identities = Arc::new(Identities::new(loaded.into_iter().collect::<Result<_>>()?)?);
         let clients = (self.clients.clone())
             .map(|paths| certs.trust(paths))
             .transpose()?;
         let configure = |policy: Policy| {
-            let mut config = policy.server(&identity, None)?;
+            let mut config = server_config(&policy, &identities, None)?;
             config.ticketer = tickets.scoped(&ticket_scope, None);
             anyhow::Ok(PolicyConfig { policy, config })
         };
@@ -64,7 +69,7 @@ impl ServerTlsSettings {
         Ok(ServerTls {
             full: configure(self.policy.clone())?,
             without_p384: without_p384.transpose()?,
-            identity,
+            identities,
             clients,
             tickets: tickets.clone(),
             ticket_scope,
@@ -74,12 +79,14 @@ impl ServerTlsSettings {
 
 impl ServerTls {
     /// Runs the handshake, and agrees on the first of `alpn` that the client offers. A client that
-    /// offers only other protocols is refused.
+    /// offers only other protocols is refused. So is one for whose unfinished messages, given
+    /// their size, `reserve` fails.
     pub async fn accept(
         &self,
         stream: &mut Stream,
         hello: &ClientHello,
         alpn: Vec<Vec<u8>>,
+        reserve: impl FnMut(usize) -> io::Result<()>,
     ) -> io::Result<TrustWatch> {
         let chosen = self.config_for(&hello.key_exchanges);
         let start = |mut config: ServerConfig| {
@@ -87,19 +94,20 @@ impl ServerTls {
             RecordLayer::server(config.into())
         };
         let Some(store) = &self.clients else {
-            stream.handshake(|| start(chosen.config.clone())).await?;
+            stream
+                .handshake(|| start(chosen.config.clone()), reserve)
+                .await?;
             return Ok(TrustWatch::default());
         };
         // With a verifier for this client alone, its tickets can expire with its chain.
         let verifier = Verifier::new(&store.current());
-        let handshake = stream.handshake(|| {
-            let mut config = chosen
-                .policy
-                .server(&self.identity, Some(verifier.clone()))?;
+        let start_verifying = || {
+            let mut config = server_config(&chosen.policy, &self.identities, Some(&verifier))?;
             config.ticketer = (self.tickets).scoped(&self.ticket_scope, Some(verifier.clone()));
             start(config)
-        });
-        (handshake.await).map_err(|error| verifier.add_evidence(error))?;
+        };
+        let handshake = stream.handshake(start_verifying, reserve).await;
+        handshake.map_err(|error| verifier.add_evidence(error))?;
         Ok(TrustWatch::new(store, verifier.trust()))
     }
 
@@ -125,7 +133,18 @@ impl ServerTls {
         &self.full.policy
     }
 
-    pub fn identity(&self) -> &Identity {
-        &self.identity
+    /// At least one, with the preferred one first.
+    pub fn identities(&self) -> &[Identity] {
+        self.identities.all()
     }
+}
+
+fn server_config(
+    policy: &Policy,
+    identities: &Arc<Identities>,
+    clients: Option<&Arc<Verifier>>,
+) -> Result<ServerConfig, rustls::Error> {
+    let mut config = policy.server(&identities.all()[0], clients.cloned())?;
+    config.cert_resolver = identities.clone();
+    Ok(config)
 }

@@ -1,5 +1,6 @@
 //! Verifies the peer of an open connection again, after each change of trust.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use certs::{Purpose, Reason, Trust, TrustStore};
@@ -15,6 +16,7 @@ pub struct TrustWatch(Option<Box<Watched>>);
 struct Watched {
     store: Arc<TrustStore>,
     trust: Trust,
+    action: Action,
 }
 
 #[derive(Debug, PartialEq)]
@@ -26,11 +28,21 @@ pub enum Verdict {
     Revoked,
 }
 
+/// What becomes of an open connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    Keep,
+    /// It has the drain timeout, from when this was first said.
+    Drain,
+    Reset,
+}
+
 impl TrustWatch {
     pub(super) fn new(store: &Arc<TrustStore>, trust: &Trust) -> Self {
         Self(Some(Box::new(Watched {
             store: store.clone(),
             trust: trust.clone(),
+            action: Action::Keep,
         })))
     }
 
@@ -60,8 +72,9 @@ impl TrustWatch {
         }
     }
 
-    /// The new verdict, if the trust has changed. `required` is the store that a new connection
-    /// would meet. Without one, the store that admitted the peer still decides.
+    /// Verifies a peer of `client`'s connection again, if the trust has changed. `required` is the
+    /// store that a new connection would meet. Without one, the store that admitted the peer
+    /// still decides.
     ///
     /// Many connections call this at once, so it waits for the handshake limiter.
     pub async fn reverify(
@@ -69,16 +82,32 @@ impl TrustWatch {
         chain: &[CertificateDer<'_>],
         purpose: Purpose,
         required: Option<Arc<TrustStore>>,
-    ) -> Option<Verdict> {
+        client: SocketAddr,
+    ) -> Action {
         match (&mut self.0, required) {
             (Some(watched), Some(store)) => watched.store = store,
             (None, Some(store)) => *self = Self::new(&store, &Trust::empty()),
             (_, None) => {}
         }
+        let before = self.0.as_ref().map_or(Action::Keep, |it| it.action);
         if !self.is_outdated() {
-            return None;
+            return before;
         }
         let _permit = limiter::acquire().await;
-        Some(self.verify(chain, purpose))
+        let action = match self.verify(chain, purpose) {
+            Verdict::Trusted => Action::Keep,
+            Verdict::Revoked => Action::Reset,
+            Verdict::Untrusted(_) if before == Action::Drain => before,
+            Verdict::Untrusted(error) => {
+                let peer = match purpose {
+                    Purpose::Client => "client",
+                    Purpose::Server => "target",
+                };
+                tracing::warn!(%client, error, "draining a {peer} that is no longer trusted");
+                Action::Drain
+            }
+        };
+        self.0.iter_mut().for_each(|it| it.action = action);
+        action
     }
 }

@@ -1,0 +1,171 @@
+//! Who may connect: rules by network and by identity, and limits for each client.
+
+mod denial;
+mod identities;
+mod limits;
+mod networks;
+
+use std::net::IpAddr;
+use std::num::NonZeroU32;
+
+use anyhow::{Result, ensure};
+use certs::{PeerName, Summary};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use transport::CertificateDer;
+use transport::net::Address;
+
+use crate::client::ListenerId;
+use crate::fairness::Source;
+use crate::units;
+pub use denial::Denial;
+use identities::IdentitySet;
+pub use limits::ClientPermit;
+use limits::{Key, Limits};
+pub use networks::NetworkSet;
+
+#[derive(clap::Args, Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[command(next_help_heading = "Access")]
+pub struct AccessArgs {
+    /// Admit only clients from this network; repeatable
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = networks::parse)]
+    #[serde(with = "networks::as_text")]
+    pub allow_cidr: Vec<IpNet>,
+
+    /// Admit only verified clients with this DNS or URI name, or common name if they have neither; * matches within a label or path segment; repeatable
+    #[arg(long, value_name = "NAME", value_parser = identities::parse)]
+    pub allow_identity: Vec<String>,
+
+    /// Open connections for each client: its verified identity, or else its address
+    #[arg(long, value_name = "N", value_parser = units::limit)]
+    pub max_connections_per_client: Option<u32>,
+
+    /// New connections a second for each client
+    #[arg(long, value_name = "N", value_parser = units::limit)]
+    pub max_rate_per_client: Option<u32>,
+}
+
+/// The rules of a listener or a route.
+#[derive(Debug, Default)]
+pub struct Access {
+    args: AccessArgs,
+    networks: Option<NetworkSet>,
+    identities: Option<IdentitySet>,
+    limits: Option<Limits>,
+    /// Rules with the same scope count a client's connections together.
+    scope: String,
+}
+
+impl Access {
+    /// `verifies_clients` says whether the listener or route requires a client certificate.
+    pub fn new(
+        args: &AccessArgs,
+        listener: &ListenerId,
+        verifies_clients: bool,
+        scope: &str,
+    ) -> Result<Self> {
+        ensure!(
+            args.allow_identity.is_empty() || verifies_clients,
+            "--allow-identity needs --client-ca, the CA that vouches for clients' names"
+        );
+        ensure!(
+            args.allow_cidr.is_empty()
+                || matches!(listener.address, Address::Tcp(_))
+                || !listener.trusted_proxies.is_empty(),
+            "the clients of a Unix socket have no address, so --allow-cidr cannot be enforced; \
+             remove it, and use --socket-mode"
+        );
+        let limits = Limits {
+            connections: args.max_connections_per_client.and_then(NonZeroU32::new),
+            rate: args.max_rate_per_client.and_then(NonZeroU32::new),
+        };
+        Ok(Self {
+            networks: (!args.allow_cidr.is_empty()).then(|| NetworkSet::new(&args.allow_cidr)),
+            identities: (!args.allow_identity.is_empty())
+                .then(|| IdentitySet::new(&args.allow_identity)),
+            limits: Some(limits).filter(|it| it.connections.or(it.rate).is_some()),
+            scope: scope.to_owned(),
+            args: args.clone(),
+        })
+    }
+
+    /// The rules as written.
+    pub fn args(&self) -> &AccessArgs {
+        &self.args
+    }
+
+    pub fn check_address(&self, address: IpAddr) -> Result<(), Denial> {
+        match &self.networks {
+            Some(networks) if !networks.contains(address) => Err(Denial::Address),
+            _ => Ok(()),
+        }
+    }
+
+    /// Applies every rule to a new connection. `chain` is the client's, once it is verified.
+    pub fn admit(&self, address: IpAddr, chain: &[CertificateDer]) -> Result<ClientPermit, Denial> {
+        self.check_address(address)?;
+        self.check_identity(chain)?;
+        match self.limits {
+            Some(limits) => ClientPermit::acquire(self.key(address, chain), limits),
+            None => Ok(ClientPermit::default()),
+        }
+    }
+
+    /// Applies these rules to a connection that others may have admitted.
+    pub fn recheck(
+        &self,
+        address: IpAddr,
+        chain: &[CertificateDer],
+        permit: &mut ClientPermit,
+    ) -> Result<(), Denial> {
+        self.check_address(address)?;
+        self.check_identity(chain)?;
+        match self.limits.and_then(|limits| limits.connections) {
+            Some(limit) => permit.renew(self.key(address, chain), limit),
+            None => Ok(()),
+        }
+    }
+
+    /// A rule of `other` that refuses clients whom these rules admit.
+    pub fn bypassed_rule(&self, other: &Self) -> Option<&'static str> {
+        if exceeds(&self.networks, &other.networks, NetworkSet::is_subset) {
+            return Some("allow-cidr");
+        }
+        exceeds(&self.identities, &other.identities, IdentitySet::is_subset)
+            .then_some("allow-identity")
+    }
+
+    /// A limit of `other` that these rules lack, or set higher.
+    pub fn bypassed_limit(&self, other: &Self) -> Option<&'static str> {
+        let [own, other] = [self, other].map(|it| it.limits.unwrap_or_default());
+        if exceeds(&own.connections, &other.connections, NonZeroU32::le) {
+            return Some("max-connections-per-client");
+        }
+        exceeds(&own.rate, &other.rate, NonZeroU32::le).then_some("max-rate-per-client")
+    }
+
+    fn check_identity(&self, chain: &[CertificateDer]) -> Result<(), Denial> {
+        let Some(identities) = &self.identities else {
+            return Ok(());
+        };
+        let names = (chain.first()).map_or(Vec::new(), |leaf| PeerName::all_of(leaf));
+        match names.iter().any(|name| identities.contains(name)) {
+            true => Ok(()),
+            false => Err(Denial::Identity(
+                names.iter().map(|name| name.as_str().into()).collect(),
+            )),
+        }
+    }
+
+    fn key(&self, address: IpAddr, chain: &[CertificateDer]) -> Key {
+        match chain.first().and_then(|leaf| Summary::of(leaf).ok()) {
+            Some(leaf) => Key::of((&self.scope, leaf.identity())),
+            None => Key::of((&self.scope, Source::of(address))),
+        }
+    }
+}
+
+/// Whether `own` allows more than `bound`. `None` allows everything.
+fn exceeds<T>(own: &Option<T>, bound: &Option<T>, is_within: fn(&T, &T) -> bool) -> bool {
+    (bound.as_ref()).is_some_and(|bound| !own.as_ref().is_some_and(|own| is_within(own, bound)))
+}

@@ -6,6 +6,7 @@ use crate::catalogue::Catalogue;
 use crate::stack::Stack;
 
 const CONFIGURATION: &str = include_str!("../../docs/configuration.md");
+const SERVICES: &str = include_str!("../../docs/services.md");
 const METRICS: &str = include_str!("../../docs/metrics.md");
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
@@ -45,13 +46,16 @@ fn every_metric_is_in_the_reference() {
 }
 
 #[test]
-fn the_example_file_is_valid_beside_a_new_certificate_folder() {
+fn the_example_files_are_valid_beside_a_new_certificate_folder() {
     let folder = Folder::new();
     everyhop(&format!("certs init {}", folder.path("pki")))
         .run()
         .success();
-    let (_, rest) = CONFIGURATION.split_once("```toml").unwrap();
-    let file = folder.write("proxy.toml", rest.split_once("```").unwrap().0);
-    let output = everyhop(&format!("proxy --check --config {file}")).run();
-    assert_eq!(output.exits_with(0).stderr, "");
+    let blocks = [CONFIGURATION, SERVICES].map(|page| page.split("```toml").skip(1));
+    let examples = (blocks.into_iter().flatten()).map(|rest| rest.split_once("```").unwrap().0);
+    for example in examples.filter(|it| it.contains("listen =")) {
+        let file = folder.write("proxy.toml", example);
+        let output = everyhop(&format!("proxy --check --config {file}")).run();
+        assert_eq!(output.exits_with(0).stderr, "");
+    }
 }

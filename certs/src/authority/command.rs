@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::request::{Host, KeySource, KeyType, Request};
-use super::role::Role;
+use super::role::{Ca, Role};
 
 #[derive(Clone, Debug)]
 pub enum Command {
@@ -87,7 +87,11 @@ impl Init {
         ]
         .map(|(name, role, own_hosts)| {
             let given = self.shared_hosts.iter().chain(own_hosts).cloned();
-            let mut request = Request::new(name, role, Host::loopback().chain(given).collect());
+            // A client with the servers' names would be known by those, and not by its own.
+            let hosts = Host::loopback()
+                .chain(given)
+                .filter(|_| role.ca() == Ca::Server);
+            let mut request = Request::new(name, role, hosts.collect());
             request.lifetime = self.lifetime.unwrap_or(request.lifetime);
             request.key = KeySource::Generate(self.key_type);
             request

@@ -13,6 +13,7 @@ pub mod drained;
 mod fairness;
 pub mod fetch;
 pub mod html;
+pub mod memory;
 mod phase;
 mod process;
 mod process_args;

@@ -2,11 +2,11 @@
 //!
 //! A request goes from `http` through `query` to `store`, and comes back as chunks of a JSON array.
 
-mod budget;
 mod http;
+mod in_flight;
 mod metrics;
 mod query;
-mod request_id;
+mod requester;
 mod server;
 mod source;
 mod span;

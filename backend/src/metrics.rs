@@ -9,7 +9,7 @@ use prometheus::proto::MetricFamily;
 use prometheus::{Gauge, Histogram, IntCounter, IntCounterVec, IntGauge, Opts, PullingGauge};
 use service::metrics::{self, register};
 
-use crate::budget;
+use crate::in_flight::InFlight;
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::register);
 
@@ -25,6 +25,8 @@ pub struct Metrics {
     pub response_bytes: IntCounter,
     pub unfinished: IntCounterVec,
     pub deadline_closes: IntCounterVec,
+    pub evictions: IntCounter,
+    pub shed: IntCounterVec,
     pub refused_clients: IntCounterVec,
     pub cache_hits: IntCounter,
     pub cache_misses: IntCounter,
@@ -56,13 +58,13 @@ impl Metrics {
         };
         pulled(
             "buffered_bytes",
-            "Bytes held for requests and answers in flight",
-            budget::used_bytes,
+            "Bytes held for requests, answers and socket queues",
+            service::memory::used,
         );
         pulled(
             "requests_in_flight",
             "Requests that have arrived and are not yet delivered",
-            budget::requests_in_flight,
+            InFlight::count,
         );
         let requests = counters(
             "requests_total",
@@ -84,12 +86,21 @@ impl Metrics {
             unfinished: counters(
                 "unfinished_responses_total",
                 "cause",
-                "Responses cut short, by the store or by the client",
+                "Responses cut short, by the store, the client or an eviction",
             ),
             deadline_closes: counters(
                 "deadline_closes_total",
                 "deadline",
                 "Connections closed for a deadline",
+            ),
+            evictions: counter(
+                "evicted_connections_total",
+                "Connections closed because they held most when --buffer-size was full",
+            ),
+            shed: counters(
+                "shed_requests_total",
+                "limit",
+                "Requests that got a 503 because the backend was at a limit",
             ),
             refused_clients: counters(
                 "refused_clients_total",

@@ -1,6 +1,5 @@
 //! `everyhop backend` as a server: its flags, its configuration, and each worker's part.
 
-use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -10,15 +9,13 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use inventory::FileArgs;
 use service::hops::{Direction, HandshakeCounter, Hop};
 use service::{
-    Acceptor, Client, ListenArgs, ListenerId, Loader, ProcessArgs, Refusal, Server, change,
+    Acceptor, Client, ListenArgs, ListenerId, Loader, ProcessArgs, Refusal, Server, change, memory,
 };
 use tokio::sync::SetOnce;
 
-use crate::budget;
 use crate::http::{self, Api, Limits};
 use crate::metrics::METRICS;
 use crate::source::{Deferred, Source, SourceArgs};
-use crate::store::Store;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
@@ -86,7 +83,7 @@ impl Server for Backend {
 
     async fn start(config: Config) -> Self {
         LazyLock::force(&METRICS);
-        budget::set_limit(config.limits.buffer_size);
+        memory::set_limit(config.limits.buffer_size);
         config.source.start();
         Self {
             config: ArcSwap::from_pointee(config),
@@ -95,7 +92,7 @@ impl Server for Backend {
     }
 
     async fn reload(&self, config: Config) {
-        budget::set_limit(config.limits.buffer_size);
+        memory::set_limit(config.limits.buffer_size);
         if !config.source.is_same(&self.config.load().source) {
             config.source.start();
         }
@@ -114,10 +111,7 @@ impl Server for Backend {
 
     fn worker(self: Arc<Self>) -> Worker {
         let config = self.config.load_full();
-        let api = Rc::new(Api {
-            store: RefCell::new(config.source.open()),
-            limits: Cell::new(config.limits),
-        });
+        let api = Rc::new(Api::new(config.source.open(), config.limits));
         tokio::task::spawn_local(self.clone().follow_reloads(config, api.clone()));
         Worker { backend: self, api }
     }
@@ -171,10 +165,8 @@ impl Backend {
             if !config.source.is_same(&known.source) {
                 let store = config.source.open();
                 // The old store serves meanwhile.
-                if let Store::Redis(router) = &store {
-                    router.wait_until_connected().await;
-                }
-                api.store.replace(store);
+                store.wait_until_connected().await;
+                api.store.borrow_mut().replace(store);
             }
             known = config;
         }

@@ -40,7 +40,7 @@ fn a_miss_a_fill_and_a_hit_are_each_told_from_start_to_end() {
         "received",
         "admitted",
         "parsed the query",
-        "starting a batch",
+        "starting a round",
     ];
     for steps in [
         &["cache miss", "sending HVALS", "got the reply"][..],

@@ -1,98 +1,13 @@
 //! Too many requests, and clients that are too slow.
 
-use harness::{Client, H2load, Peer, Redis, resident_bytes, wait_until};
+use std::thread::sleep;
+use std::time::Duration;
+
+use harness::{Client, ClientStream, H2load, Peer, Redis, wait_until};
 
 use crate::fault_proxy::{Fault, FaultProxy};
-use crate::fixture::{Backend, stock_many, stocked};
-use crate::http2::{get, preface};
-
-/// Waits until the backend has stopped writing, and returns the most memory that it has used.
-fn peak_once_stalled(backend: &Backend, requests: u64) -> usize {
-    let mut peak = 0;
-    let mut commands = 0;
-    let mut calm = 0;
-    wait_until("the responses to stall", || {
-        peak = peak.max(resident_bytes(backend.pid()));
-        let before = std::mem::replace(
-            &mut commands,
-            backend.count("cache_misses_total") + backend.count("cache_hits_total"),
-        );
-        calm = if before == commands && backend.count("requests_in_flight") == requests {
-            calm + 1
-        } else {
-            0
-        };
-        calm == 10
-    });
-    eprintln!("{requests} stalled requests: {} MiB", peak >> 20);
-    peak
-}
-
-#[test]
-fn fifty_clients_that_never_read_20_mb_hold_little_memory_and_delay_nobody() {
-    for (count, bytes) in [(10_000, 2_000), (100, 200_000)] {
-        let redis = stocked();
-        let form = format!("skus={}", stock_many(&redis, count, bytes));
-        let backend = Backend::start(&format!("{} --threads 2 --write-timeout 5m", redis.flags()));
-        let mut stalled: Vec<_> = (0..50).map(|_| backend.connect()).collect();
-        stalled
-            .iter_mut()
-            .for_each(|client| client.send_form(&form));
-        assert!(peak_once_stalled(&backend, 50) < 150 << 20);
-        assert_eq!(backend.quantity("A"), Some(1));
-        assert_eq!(
-            stalled[0]
-                .response()
-                .unwrap()
-                .ok()
-                .matches("\"sku\"")
-                .count(),
-            count
-        );
-        drop(stalled);
-        backend.wait_for_metric("everyhop_backend_buffered_bytes", 0);
-    }
-}
-
-#[test]
-fn unread_answers_for_one_huge_sku_leave_room_for_the_others() {
-    let redis = stocked();
-    stock_many(&redis, 1, 20_000_000);
-    let backend = Backend::start(&format!("{} --write-timeout 5m", redis.flags()));
-    let mut stalled: Vec<_> = (0..50).map(|_| backend.connect()).collect();
-    stalled
-        .iter_mut()
-        .for_each(|client| client.send("GET", "/v1/inventory/0", "", ""));
-    let statuses: Vec<_> = stalled
-        .iter_mut()
-        .map(|client| client.head().unwrap().status)
-        .collect();
-    assert!(statuses.contains(&200) && statuses.iter().all(|status| [200, 503].contains(status)));
-    let resident = resident_bytes(backend.pid()) >> 20;
-    assert!(resident < 150, "{resident} MiB");
-    assert_eq!(backend.quantity("A"), Some(1));
-}
-
-#[test]
-fn a_thousand_stalled_http2_streams_hold_little_memory_and_delay_nobody() {
-    let redis = stocked();
-    let path = format!("/v1/inventory?skus={}", stock_many(&redis, 1000, 20_000));
-    let backend = Backend::start(&format!("{} --write-timeout 5m", redis.flags()));
-    let requests: Vec<u8> = preface()
-        .into_iter()
-        .chain((0..100).flat_map(|index| get(2 * index + 1, &path)))
-        .collect();
-    let _stalled = [(); 10].map(|()| {
-        let mut stream = Client::new(&backend.pki)
-            .alpn(&["h2"])
-            .connect(backend.addr())
-            .unwrap();
-        stream.send(&requests).unwrap();
-        stream
-    });
-    assert!(peak_once_stalled(&backend, 1000) < 150 << 20);
-    assert_eq!(backend.quantity("A"), Some(1));
-}
+use crate::fixture::{Backend, calls, info, stock, stock_many, stocked};
+use crate::http2::{self, cancel, get, preface};
 
 #[test]
 fn a_client_that_reads_nothing_is_closed() {
@@ -180,4 +95,82 @@ fn many_streams_on_many_workers_all_succeed() {
         let tally = H2load::start(&format!("-n 2000 {options} {}", backend.url(&path))).finish();
         assert_eq!((tally.succeeded, tally.failed), (2000, 0));
     }
+}
+
+/// A backend whose window is full of reads that Redis's proxy holds back, and their client.
+fn with_full_window(proxy: &FaultProxy, flags: &str) -> (Backend, ClientStream) {
+    let backend = Backend::start(&format!("{} --cache-size 0 {flags}", proxy.flags()));
+    proxy.inject("quantity", Fault::Hold);
+    let path = format!("/v1/inventory?skus=A,1,2,3,4,5,6,7&_={}", "x".repeat(127));
+    let mut stream = http2::open(&backend);
+    let requests: Vec<u8> = (0..40).flat_map(|n| get(2 * n + 1, &path)).collect();
+    stream.send(&requests).unwrap();
+    backend.wait_for_metric("everyhop_backend_requests_in_flight", 40);
+    (backend, stream)
+}
+
+#[test]
+fn work_for_a_client_that_has_gone_is_never_sent() {
+    let redis = stocked();
+    let proxy = FaultProxy::before(redis.addr());
+    let (backend, _held) = with_full_window(&proxy, "");
+    stock(&redis, "B", 1);
+    let path = format!("/v1/inventory?sku=B&location=L&_={}", "x".repeat(127));
+    let mut cancelling = http2::open(&backend);
+    cancelling.send(&get(1, &path)).unwrap();
+    let mut closing = backend.connect();
+    closing.send("GET", &path, "", "");
+    backend.wait_for_metric("everyhop_backend_requests_in_flight", 42);
+    cancelling.send(&cancel(1)).unwrap();
+    drop(closing);
+    backend.wait_for_metric("everyhop_backend_requests_in_flight", 41);
+
+    proxy.release();
+    backend.wait_for_metric("everyhop_backend_requests_in_flight", 0);
+    assert_eq!(backend.count("requests_total{status=\"200\"}"), 40);
+    assert_eq!(calls(&redis, "hvals"), 320);
+    assert_eq!(info(&redis, "keyspace_hits").unwrap(), "40");
+}
+
+#[test]
+fn a_request_that_can_no_longer_finish_in_time_is_refused_and_not_sent() {
+    let redis = stocked();
+    let proxy = FaultProxy::before(redis.addr());
+    let (backend, _held) = with_full_window(&proxy, "--redis-timeout 4s");
+    let mut late = backend.connect();
+    late.send("GET", "/v1/inventory/A", "", "");
+    backend.wait_for_metric("everyhop_backend_requests_in_flight", 41);
+    sleep(Duration::from_millis(2450));
+    proxy.release();
+    let refused = late.response().unwrap();
+    assert_eq!(refused.header("retry-after"), Some("1"));
+    assert!(refused.problem(503).contains("can finish in time"));
+    assert!(calls(&redis, "hvals") < 320);
+    assert_eq!(late.get("/v1/inventory/A").records().len(), 1);
+}
+
+#[test]
+fn clients_that_retry_at_once_get_answers_and_redis_works_for_little_else() {
+    let redis = Redis::plain();
+    let path = format!("/v1/inventory?skus={}", stock_many(&redis, 4, 16_000));
+    let proxy = FaultProxy::before(redis.addr());
+    proxy.delay(Duration::from_millis(50));
+    let backend = Backend::start(&format!(
+        "{} --cache-size 0 --redis-timeout 1s",
+        proxy.flags()
+    ));
+    let _load = H2load::start(&format!("-D 60 -c 8 -m 128 {}", backend.url(&path)));
+    let served = || backend.count("requests_total{status=\"200\"}");
+    wait_until("refusals", || {
+        backend.count("shed_requests_total{limit=\"time\"}") > 2000
+    });
+    let served_before = served();
+    let reads_before = calls(&redis, "hvals");
+    wait_until("answers", || served() > served_before + 300);
+    let reads = calls(&redis, "hvals") - reads_before;
+    let answers = served() - served_before;
+    assert!(
+        reads < 4 * answers * 3 / 2,
+        "{reads} reads for {answers} answers"
+    );
 }

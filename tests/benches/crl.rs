@@ -3,10 +3,9 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how this benchmark fails")]
 
-use std::fs;
 use std::time::Instant;
 
-use harness::{Client, Peer, Pki, Server, Target, echo};
+use harness::{Client, Peer, Pki, Server, Target, cpu_time, echo};
 
 const ROUNDS: usize = 21;
 const HANDSHAKES: u32 = 200;
@@ -53,10 +52,5 @@ fn main() {
 }
 
 fn cpu_microseconds(pid: u32) -> f64 {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-    let nanoseconds = threads.map(|thread| {
-        let counts = fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap();
-        counts.split(' ').next().unwrap().parse::<f64>().unwrap()
-    });
-    nanoseconds.sum::<f64>() / 1e3
+    cpu_time(pid).as_secs_f64() * 1e6
 }

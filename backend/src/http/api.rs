@@ -1,18 +1,20 @@
 //! What one worker serves, its limits, and admission under those limits.
 
 use std::cell::{Cell, RefCell};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use service::units;
 
 use super::problem::Problem;
-use crate::budget;
-use crate::store::{Store, StoreError};
+use super::refusals::Refusals;
+use crate::in_flight::InFlight;
+use crate::store::Store;
 
-/// Shared by the connections of one worker. A reload replaces both fields while they stay open.
+/// Shared by the connections of one worker. A reload replaces the store and limits while they stay open.
 pub struct Api {
     pub store: RefCell<Store>,
     pub limits: Cell<Limits>,
+    pub refusals: Refusals,
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -22,7 +24,7 @@ pub struct Limits {
     #[arg(long, value_name = "N", default_value = "10000", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_requests: u32,
 
-    /// Memory for requests and answers in flight; past it, new requests get a 503
+    /// Memory for requests, answers and socket queues; past it, the connections that hold most are closed
     #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = buffer_size)]
     pub buffer_size: usize,
 
@@ -48,14 +50,19 @@ pub struct Limits {
 }
 
 impl Api {
-    /// Refuses a request, which is already counted as in flight, if the process is past a limit.
-    pub fn check_limits(&self) -> Result<(), Problem> {
-        if budget::requests_in_flight() > self.limits.get().max_requests as usize {
-            let detail = "the server has too many requests in flight";
-            return Err(Problem::unavailable(detail));
+    pub fn new(store: Store, limits: Limits) -> Self {
+        Self {
+            store: RefCell::new(store),
+            limits: Cell::new(limits),
+            refusals: Refusals::new(Instant::now()),
         }
-        if budget::is_exhausted() {
-            return Err(StoreError::BuffersFull.into());
+    }
+
+    /// Refuses a request, which is already counted as in flight, past `--max-requests`.
+    pub fn check_limits(&self) -> Result<(), Problem> {
+        if InFlight::count() > self.limits.get().max_requests as usize {
+            let detail = "the server has too many requests in flight";
+            return Err(Problem::at_limit("requests", detail));
         }
         Ok(())
     }

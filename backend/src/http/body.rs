@@ -6,10 +6,10 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Buf;
 use hyper::body::{Frame, SizeHint};
+use service::memory::Reservation;
 
 use super::exchange::{BodyState, Exchange};
-use crate::budget::Reservation;
-use crate::store::{Answer, Chunk, StoreError};
+use crate::store::{Answer, Chunk, StoreError, counted_bytes};
 
 /// Fetches the next chunk, and gives the body that starts with it.
 type Rest = Pin<Box<dyn Future<Output = Result<Body, StoreError>>>>;
@@ -96,7 +96,7 @@ impl BodyBuf {
     fn new(bytes: Vec<u8>, exchange: &Rc<Exchange>) -> Self {
         exchange.on_produced(bytes.len());
         Self {
-            _reservation: Reservation::new(bytes.capacity()),
+            _reservation: exchange.account().reserve(counted_bytes(bytes.capacity())),
             bytes,
             written: 0,
             exchange: exchange.clone(),

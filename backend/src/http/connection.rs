@@ -1,32 +1,40 @@
 //! A connection's life after its handshake: hyper serves it, until a timeout or a drain ends it.
 
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::future::{pending, poll_fn};
+use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::join;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use service::Client;
-use tokio::io::{AsyncWriteExt, copy, sink};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
 use transport::Stream;
 
 use super::api::{Api, Limits};
-use super::io::{ClientIo, Protocol};
+use super::exchange::Exchange;
+use super::input::{Input, MAX_HEADER_BYTES, Protocol, UPLOAD_WINDOW};
+use super::io::ClientIo;
+use super::refusals::PAUSE;
 use super::respond::respond;
 use super::state::{Action, Connection};
 use crate::metrics::METRICS;
+use crate::requester::Requester;
 
-/// The longest URL that hyper can represent, so both protocols stop at the same size.
-const MAX_HEADER_BYTES: usize = 65_535;
 const MAX_STREAMS: u32 = 128;
 /// In a drain, an idle HTTP/1 connection gets this long to send a request that may already be on its way.
 const HTTP1_DRAIN_GRACE: Duration = Duration::from_secs(1);
+/// After an eviction, the requests that have no response yet get this long to send their 503.
+const EVICTION_GRACE: Duration = Duration::from_millis(10);
 const LINGER: Duration = Duration::from_secs(1);
 
 /// The connection must be reset, so that no client takes a partial response for a whole one.
@@ -35,22 +43,31 @@ struct Aborted;
 /// Setting `drain` ends the connection gracefully, after the requests that it has begun.
 pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
     let stream = &mut client.stream;
-    let connection = Rc::new(Connection {
-        client: client.address,
-        proxy_header: client.proxy_header.take(),
-        state: Default::default(),
-    });
     let limits = api.limits.get();
-    let draining = |grace| wait_for_drain(&connection, &limits, drain, grace);
     let protocol = tokio::select! {
         biased;
         protocol = detect_protocol(stream) => protocol,
-        () = draining(HTTP1_DRAIN_GRACE) => return,
-        () = sleep(limits.idle_timeout) => return record_timeout(&connection, "idle"),
+        () = drain_is_due(&limits, drain).then(|()| sleep(HTTP1_DRAIN_GRACE)) => return,
+        () = sleep(limits.idle_timeout) => return record_timeout(client.address, "idle"),
     };
-    let io = ClientIo::new(stream, &connection.state, protocol);
+    let requester = Requester::new();
+    let connection = Rc::new(Connection {
+        client: client.address,
+        proxy_header: client.proxy_header.take(),
+        input: RefCell::new(Input::new(protocol, &requester.account)),
+        requester,
+        state: Default::default(),
+    });
+    let draining = async |grace| {
+        drain_is_due(&limits, drain).await;
+        connection.state.borrow_mut().begin_drain();
+        sleep(grace).await;
+    };
+    let io = ClientIo::new(stream, &connection, protocol);
     let service = service_fn(|request| {
-        respond(api.clone(), connection.clone(), request).map(Ok::<_, Infallible>)
+        // It begins here, so that the request's memory is counted before its task first runs.
+        let exchange = Exchange::begin(&request, &connection, &api.limits.get());
+        respond(api.clone(), exchange, request).map(Ok::<_, Infallible>)
     });
     let outcome = if protocol == Protocol::Http2 {
         let mut builder = http2::Builder::new(SpawnLocal);
@@ -58,6 +75,7 @@ pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
             .max_concurrent_streams(MAX_STREAMS)
             .max_pending_accept_reset_streams(MAX_STREAMS as usize)
             .max_header_list_size(MAX_HEADER_BYTES as u32)
+            .initial_connection_window_size(UPLOAD_WINDOW as u32)
             .max_send_buf_size(16 << 10);
         let http = Box::pin(builder.serve_connection(TokioIo::new(&io), service));
         let close = |http: Pin<&mut _>| http2::Connection::graceful_shutdown(http);
@@ -88,17 +106,45 @@ pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
         )
         .await
     };
+    // hyper has gone, and its buffers with it.
+    (connection.input).replace(Input::new(protocol, &connection.requester.account));
+    let outcome = match outcome {
+        Ok(()) => Box::pin(linger(&io, &connection, limits.write_timeout)).await,
+        aborted => aborted,
+    };
     drop(io);
-    match outcome {
-        Ok(()) => _ = timeout(limits.write_timeout, linger(stream)).await,
-        Err(Aborted) => stream.reset_on_close(),
+    if outcome.is_err() {
+        stream.reset_on_close();
+    }
+    if connection.requester.account.is_evicted() {
+        tracing::debug!(client = %client.address, "the connection was evicted");
+        METRICS.evictions.inc();
     }
 }
 
 /// Discards input for a while. Data that arrives on a closed socket causes a reset, and the client
-/// would lose the end of its response.
-async fn linger(stream: &mut Stream) {
-    while timeout(LINGER, copy(stream, &mut sink())).await.is_err() && stream.unacked() > 0 {}
+/// would lose the end of its response. A long queue is not left to the kernel, where it would be
+/// outside the budget.
+async fn linger(
+    io: &ClientIo<'_>,
+    connection: &Connection,
+    limit: Duration,
+) -> Result<(), Aborted> {
+    let has_drained = || poll_fn(|context| io.poll_socket_queues(context));
+    let discarding =
+        async { while timeout(LINGER, io.discard_input()).await.is_err() && io.unacked() > 0 {} };
+    let evicted = async {
+        connection.requester.account.evicted().await;
+        if has_drained().now_or_never().is_some() {
+            pending().await
+        }
+    };
+    tokio::select! {
+        biased;
+        () = evicted => Err(Aborted),
+        _ = join(discarding, has_drained()) => Ok(()),
+        () = sleep(limit) => Err(Aborted),
+    }
 }
 
 /// ALPN decides. Without it, a client that knows we speak HTTP/2 opens with its preface.
@@ -136,20 +182,27 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
         / 4;
     let mut tick = pin!(sleep(period));
     let mut drain = pin!(draining);
+    let account = &connection.requester.account;
+    let mut evicted = pin!(account.evicted().then(|()| sleep(EVICTION_GRACE)));
     let mut is_shut_down = false;
     loop {
+        // `None` asks for a pause.
         let serving = poll_fn(|context| {
             let served = http.as_mut().poll(context);
-            // A failed write also shows in hyper's next read or write.
-            _ = io.poll_send(context);
-            served
+            io.after_poll(context);
+            match served {
+                Poll::Pending if connection.state.borrow_mut().take_pause() => Poll::Ready(None),
+                served => served.map(Some),
+            }
         });
         tokio::select! {
             biased;
-            served = serving => return match served {
-                Err(error) if error.is_user() => Err(Aborted),
-                _ => Ok(()),
+            served = serving => match served {
+                None => sleep(PAUSE).await,
+                Some(Err(error)) if error.is_user() => return Err(Aborted),
+                Some(_) => return Ok(()),
             },
+            () = &mut evicted => return Err(Aborted),
             () = &mut drain, if !is_shut_down => {
                 is_shut_down = true;
                 close(http.as_mut());
@@ -160,7 +213,7 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
                 match action {
                     Action::Continue => {}
                     Action::Drain(kind) => {
-                        record_timeout(connection, kind);
+                        record_timeout(connection.client, kind);
                         connection.state.borrow_mut().begin_drain();
                         close(http.as_mut());
                     }
@@ -169,7 +222,7 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
                         return Ok(());
                     }
                     Action::Reset(kind) => {
-                        record_timeout(connection, kind);
+                        record_timeout(connection.client, kind);
                         return Err(Aborted);
                     }
                 }
@@ -178,18 +231,13 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
     }
 }
 
-fn record_timeout(connection: &Connection, kind: &str) {
-    tracing::debug!(client = %connection.client, deadline = kind, "the connection timed out");
+fn record_timeout(client: SocketAddr, kind: &str) {
+    tracing::debug!(%client, deadline = kind, "the connection timed out");
     METRICS.deadline_closes.with_label_values(&[kind]).inc();
 }
 
-/// Waits until a drain begins or the connection reaches its maximum age, and then for `grace`.
-async fn wait_for_drain(
-    connection: &Connection,
-    limits: &Limits,
-    drain: &SetOnce<()>,
-    grace: Duration,
-) {
+/// Waits until a drain begins or the connection reaches its maximum age.
+async fn drain_is_due(limits: &Limits, drain: &SetOnce<()>) {
     let max_age = async {
         match limits.max_connection_age {
             // Connections that opened together should not all reconnect together.
@@ -202,8 +250,6 @@ async fn wait_for_drain(
         _ = drain.wait() => {}
         () = max_age => {}
     }
-    connection.state.borrow_mut().begin_drain();
-    sleep(grace).await;
 }
 
 #[derive(Clone)]

@@ -5,33 +5,38 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use hyper::http::request::Parts;
-use hyper::{Method, StatusCode, Uri, Version};
+use hyper::{HeaderMap, Method, Request, StatusCode, Uri, Version};
+use service::memory::{Account, Reservation};
 
 use super::api::Limits;
 use super::route::Route;
 use super::state::{Connection, ResponseProgress};
-use crate::budget::{InFlight, Reservation};
+use crate::in_flight::InFlight;
 use crate::metrics::METRICS;
 use crate::query::Query;
-use crate::request_id::{self, RequestId};
+use crate::requester::{RequestId, next_request_id};
 
+/// About what a request's task and state take, and a header beyond its text.
+const REQUEST_BYTES: usize = 3 << 10;
+const HEADER_BYTES: usize = 128;
 /// nginx's code for a client that left before there was a status.
 const CLIENT_LEFT: u16 = 499;
 
 pub struct Exchange {
     pub id: RequestId,
-    connection: Rc<Connection>,
+    pub connection: Rc<Connection>,
     /// Finds this request's [`ResponseProgress`] in the connection's state.
     key: usize,
     started_at: Instant,
-    /// `None` for a health check, which is neither counted nor logged.
-    in_flight: Option<InFlight>,
+    /// A health check is neither counted nor logged.
+    pub is_health_check: bool,
+    in_flight: Cell<Option<InFlight>>,
     /// Kept only for the access log.
     request_line: Option<(Method, Uri, Version)>,
     status: Cell<u16>,
     skus: Cell<u16>,
-    /// The memory of the form body, and then of the query.
+    head_bytes: usize,
+    /// The head, and the form body or later the query.
     reservation: RefCell<Reservation>,
     /// The time spent on the answer, without the waits for the client.
     computed: Cell<Duration>,
@@ -50,49 +55,69 @@ pub enum BodyState {
 }
 
 impl Exchange {
-    pub fn begin(
-        head: &Parts,
-        route: Route,
+    pub fn begin<B>(
+        request: &Request<B>,
         connection: &Rc<Connection>,
         limits: &Limits,
     ) -> Rc<Self> {
-        let id = request_id::next();
+        let id = next_request_id();
         let now = Instant::now();
-        let is_counted = !route.is_health_check();
+        let is_counted = !Route::of(request.uri().path()).is_health_check();
+        let head_bytes = head_bytes(request.uri(), request.headers());
+        connection.input.borrow_mut().on_parsed(head_bytes);
         if is_counted {
             tracing::debug!(
                 request = id,
                 client = %connection.client,
-                method = head.method.as_str(),
-                path = log_path(&head.uri),
-                protocol = ?head.version,
+                method = request.method().as_str(),
+                path = log_path(request.uri()),
+                protocol = ?request.version(),
                 "received"
             );
         }
-        let request_line = || (head.method.clone(), head.uri.clone(), head.version);
+        let request_line = || {
+            (
+                request.method().clone(),
+                request.uri().clone(),
+                request.version(),
+            )
+        };
         Rc::new(Self {
             id,
             connection: connection.clone(),
             key: connection.state.borrow_mut().begin_response(),
             started_at: now,
-            in_flight: is_counted.then(InFlight::begin),
+            is_health_check: !is_counted,
+            in_flight: Cell::new(is_counted.then(InFlight::begin)),
             request_line: (is_counted && limits.access_log).then(request_line),
             status: Cell::new(CLIENT_LEFT),
             skus: Cell::new(0),
-            reservation: RefCell::default(),
+            head_bytes,
+            reservation: RefCell::new(connection.requester.account.reserve(head_bytes)),
             computed: Cell::default(),
             computing_since: Cell::new(Some(now)),
             body: Cell::new(BodyState::Partial),
         })
     }
 
-    pub fn is_health_check(&self) -> bool {
-        self.in_flight.is_none()
+    pub fn account(&self) -> &Rc<Account> {
+        &self.connection.requester.account
     }
 
-    /// Sets how much of the memory budget the request itself holds.
+    /// Sets how much the request holds beside its head.
     pub fn reserve(&self, bytes: usize) {
-        self.reservation.borrow_mut().resize(bytes);
+        self.reservation
+            .borrow_mut()
+            .resize(self.head_bytes + bytes);
+    }
+
+    /// While its refusal waits, a shed request must not cause more of them.
+    pub fn record_shed(&self, limit: &str) {
+        METRICS.shed.with_label_values(&[limit]).inc();
+        self.in_flight.take();
+        self.reserve(0);
+        self.stop_computing();
+        self.connection.state.borrow_mut().was_refused = true;
     }
 
     pub fn record_query(&self, query: &Query) {
@@ -108,7 +133,7 @@ impl Exchange {
     }
 
     pub fn record_status(&self, status: StatusCode) {
-        if !self.is_health_check() {
+        if !self.is_health_check {
             tracing::debug!(request = self.id, status = status.as_u16(), "responding");
         }
         self.status.set(status.as_u16());
@@ -145,9 +170,10 @@ impl Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         let progress = self.connection.state.borrow_mut().end_response(self.key);
-        if self.in_flight.take().is_none() {
+        if self.is_health_check {
             return;
         }
+        self.in_flight.take();
         self.stop_computing();
         let computed = self.computed.get().as_secs_f64();
         let delivered = self.started_at.elapsed().as_secs_f64();
@@ -156,6 +182,7 @@ impl Drop for Exchange {
         let cut_by = match self.body.get() {
             BodyState::Complete if bytes == progress.produced => None,
             BodyState::Failed => Some("store"),
+            _ if self.account().is_evicted() => Some("memory"),
             _ => Some("client"),
         };
         tracing::debug!(request = self.id, status, bytes, cut_by, "finished");
@@ -192,6 +219,14 @@ impl Drop for Exchange {
             );
         }
     }
+}
+
+fn head_bytes(uri: &Uri, headers: &HeaderMap) -> usize {
+    let url = uri.path_and_query().map_or(0, |url| url.as_str().len());
+    let host = uri.authority().map_or(0, |host| host.as_str().len());
+    let headers = headers.iter();
+    let headers = headers.map(|(name, value)| name.as_str().len() + value.len() + HEADER_BYTES);
+    REQUEST_BYTES + url + host + headers.sum::<usize>()
 }
 
 fn log_path(uri: &Uri) -> &str {

@@ -13,6 +13,7 @@ use super::problem::Problem;
 
 /// Enough for the most names at their longest, with every byte escaped.
 const MAX_BODY_BYTES: u64 = 9 << 20;
+const DISCARD_TASK_BYTES: usize = 1 << 10;
 const MEDIA_TYPE: &str = "application/x-www-form-urlencoded";
 
 /// The parameters in the body, still encoded. Methods other than `POST` have none.
@@ -27,7 +28,7 @@ pub async fn read(
     }
     check_media_type(&head.headers)?;
     let limit = api.limits.get().request_timeout;
-    let collected = timeout(limit, collect(api, body, exchange)).await;
+    let collected = timeout(limit, collect(body, exchange)).await;
     // The wait for the client's body is not computing time.
     exchange.start_computing();
     let Ok(collected) = collected else {
@@ -47,9 +48,17 @@ pub async fn read(
 
 /// On HTTP/2, dropping an unread body resets its stream, and curl then reports the reset instead of
 /// the status. So the rest of the body is read in the background.
-pub fn discard_unread(mut body: Incoming, version: Version, limits: &Limits) {
+pub fn discard_unread(mut body: Incoming, version: Version, exchange: &Exchange, limits: &Limits) {
     if version == Version::HTTP_2 && !body.is_end_stream() {
-        let reading = async move { while let Some(Ok(_)) = body.frame().await {} };
+        let connection = exchange.connection.clone();
+        let task = exchange.account().reserve(DISCARD_TASK_BYTES);
+        let reading = async move {
+            while let Some(Ok(frame)) = body.frame().await {
+                let bytes = frame.data_ref().map_or(0, |data| data.len());
+                connection.input.borrow_mut().on_parsed(bytes);
+            }
+            drop(task);
+        };
         tokio::task::spawn_local(timeout(limits.request_timeout, reading));
     }
 }
@@ -70,7 +79,7 @@ fn check_media_type(headers: &HeaderMap) -> Result<(), Problem> {
     Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail))
 }
 
-async fn collect(api: &Api, body: &mut Incoming, exchange: &Exchange) -> Result<Vec<u8>, Problem> {
+async fn collect(body: &mut Incoming, exchange: &Exchange) -> Result<Vec<u8>, Problem> {
     let mut form = Vec::new();
     loop {
         if (form.len() as u64).saturating_add(body.size_hint().lower()) > MAX_BODY_BYTES {
@@ -84,8 +93,10 @@ async fn collect(api: &Api, body: &mut Incoming, exchange: &Exchange) -> Result<
             let detail = "the body is cut short or malformed";
             return Err(Problem::new(StatusCode::BAD_REQUEST, detail));
         };
-        form.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
-        exchange.reserve(form.capacity());
-        api.check_limits()?;
+        let data = frame.data_ref().map_or(&[][..], |data| data);
+        form.extend_from_slice(data);
+        exchange.connection.input.borrow_mut().on_parsed(data.len());
+        // Spare capacity is never touched, so it takes no memory.
+        exchange.reserve(form.len());
     }
 }

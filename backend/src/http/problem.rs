@@ -10,6 +10,8 @@ use crate::store::StoreError;
 pub struct Problem {
     pub status: StatusCode,
     pub detail: String,
+    /// The limit at which the request was shed, as the metric names it.
+    pub limit: Option<&'static str>,
     allow: Option<&'static str>,
 }
 
@@ -18,12 +20,20 @@ impl Problem {
         Self {
             status,
             detail: detail.to_string(),
+            limit: None,
             allow: None,
         }
     }
 
     pub fn unavailable(detail: &str) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, detail)
+    }
+
+    pub fn at_limit(limit: &'static str, detail: impl ToString) -> Self {
+        Self {
+            limit: Some(limit),
+            ..Self::new(StatusCode::SERVICE_UNAVAILABLE, detail)
+        }
     }
 
     pub fn wrong_method(allow: &'static str) -> Self {
@@ -65,9 +75,9 @@ impl From<QueryError> for Problem {
 impl From<StoreError> for Problem {
     fn from(error: StoreError) -> Self {
         let status = match error {
-            StoreError::Unavailable | StoreError::Overloaded | StoreError::BuffersFull => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            StoreError::Overloaded => return Self::at_limit("time", error),
+            StoreError::BuffersFull => return Self::at_limit("memory", error),
+            StoreError::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             StoreError::Timeout => StatusCode::GATEWAY_TIMEOUT,
             StoreError::BadData(_) | StoreError::Refused(_) => StatusCode::BAD_GATEWAY,
         };

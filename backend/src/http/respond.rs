@@ -1,6 +1,7 @@
-//! A request's life: route, check limits, parse, fetch the first chunk, respond.
+//! A request's life: route, check limits, parse, fetch the first chunk, respond or refuse.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{CACHE_CONTROL, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
@@ -16,30 +17,34 @@ use super::problem::Problem;
 use super::route::Route;
 use super::state::Connection;
 use crate::query::Query;
+use crate::store::StoreError;
 
 /// Returns once the first chunk is ready. hyper then pulls any others through [`Body`], and the
 /// [`Exchange`] records the outcome when the last is written.
 pub async fn respond(
     api: Rc<Api>,
-    connection: Rc<Connection>,
+    exchange: Rc<Exchange>,
     request: Request<Incoming>,
 ) -> Response<Body> {
-    let limits = api.limits.get();
     let (head, mut request_body) = request.into_parts();
     let route = Route::of(head.uri.path());
-    let exchange = Exchange::begin(&head, route, &connection, &limits);
 
     let result = match route.check(&head) {
         Ok(()) if route.is_health_check() => health(&api, route, &exchange),
-        Ok(()) => inventory(&api, route, &head, &mut request_body, &exchange).await,
+        Ok(()) => tokio::select! {
+            biased;
+            result = inventory(&api, route, &head, &mut request_body, &exchange) => result,
+            () = exchange.account().evicted() => Err(StoreError::BuffersFull.into()),
+        },
         Err(problem) => Err(problem),
     };
-    let mut response = result.unwrap_or_else(|problem| {
-        form::discard_unread(request_body, head.version, &limits);
-        problem_response(&problem, &exchange)
-    });
+    form::discard_unread(request_body, head.version, &exchange, &api.limits.get());
+    let mut response = match result {
+        Ok(response) => response,
+        Err(problem) => Box::pin(refuse(&api, problem, &exchange)).await,
+    };
 
-    set_common_headers(&mut response, head.version, &connection);
+    set_common_headers(&mut response, head.version, &exchange.connection);
     if head.method == Method::HEAD {
         omit_body(&mut response, &exchange);
     }
@@ -63,7 +68,8 @@ async fn inventory(
     drop(body_params);
     exchange.record_query(&query);
 
-    let mut answer = api.store.borrow().answer(query, exchange.id);
+    let requester = &exchange.connection.requester;
+    let mut answer = api.store.borrow().answer(query, exchange.id, requester);
     let first = answer.next_chunk().await?;
     if route.sku().is_some() && first.is_empty_array() {
         return Err(Problem::new(StatusCode::NOT_FOUND, "no record matches"));
@@ -94,9 +100,16 @@ fn json_response(body: Body) -> Response<Body> {
     response
 }
 
-fn problem_response(problem: &Problem, exchange: &Rc<Exchange>) -> Response<Body> {
-    if !exchange.is_health_check() {
+async fn refuse(api: &Api, problem: Problem, exchange: &Rc<Exchange>) -> Response<Body> {
+    if !exchange.is_health_check {
         tracing::debug!(request = exchange.id, detail = problem.detail, "failed");
+    }
+    if let Some(limit) = problem.limit {
+        exchange.record_shed(limit);
+        let delay = api.refusals.schedule(Instant::now());
+        if !delay.is_zero() {
+            _ = tokio::time::timeout(delay, exchange.account().evicted()).await;
+        }
     }
     let mut response = Response::new(Body::whole(problem.body(), exchange));
     *response.status_mut() = problem.status;
@@ -108,7 +121,9 @@ fn set_common_headers(response: &mut Response<Body>, version: Version, connectio
     const NO_STORE: HeaderValue = HeaderValue::from_static("no-store");
     let headers = response.headers_mut();
     headers.insert(CACHE_CONTROL, NO_STORE);
-    if connection.state.borrow().is_draining && version < Version::HTTP_2 {
+    let is_closing =
+        connection.state.borrow().is_draining || connection.requester.account.is_evicted();
+    if is_closing && version < Version::HTTP_2 {
         headers.insert(CONNECTION, HeaderValue::from_static("close"));
     }
 }

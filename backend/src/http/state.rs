@@ -5,11 +5,14 @@
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::time::Duration;
 
 use slab::Slab;
 
 use super::api::Limits;
+use super::input::Input;
+use crate::requester::Requester;
 
 /// An HTTP/2 client that reads only when it has a request to make never answers a GOAWAY.
 const GOAWAY_GRACE: Duration = Duration::from_secs(2);
@@ -20,6 +23,8 @@ const LONG_SEND_QUEUE: usize = 32 << 10;
 pub struct Connection {
     pub client: SocketAddr,
     pub proxy_header: Option<Box<transport::proxy_protocol::Header>>,
+    pub requester: Rc<Requester>,
+    pub input: RefCell<Input>,
     pub state: RefCell<ConnectionState>,
 }
 
@@ -27,6 +32,8 @@ pub struct Connection {
 pub struct ConnectionState {
     /// Once it is set, each HTTP/1 response says `Connection: close`.
     pub is_draining: bool,
+    /// Whether a request was shed, and the connection has not paused since.
+    pub was_refused: bool,
     /// One for each open request.
     pub responses: Slab<ResponseProgress>,
     pub wrote_since_tick: bool,
@@ -63,6 +70,11 @@ impl ConnectionState {
         if self.responses.is_empty() {
             self.reading_headers_for.get_or_insert_default();
         }
+    }
+
+    /// Whether the connection should pause now. On HTTP/2 that would also stop other requests.
+    pub fn take_pause(&mut self) -> bool {
+        self.responses.is_empty() && std::mem::take(&mut self.was_refused)
     }
 
     pub fn begin_drain(&mut self) {

@@ -171,8 +171,8 @@ impl Source {
     /// Call it on the worker that will use the store.
     pub fn open(&self) -> Store {
         match self {
-            Self::Embedded(file) => Store::Embedded(file.catalogue.clone()),
-            Self::Redis(deployment) => Store::Redis(Router::start(deployment.clone())),
+            Self::Embedded(file) => Store::embedded(file.catalogue.clone()),
+            Self::Redis(deployment) => Store::redis(Router::start(deployment.clone())),
         }
     }
 }

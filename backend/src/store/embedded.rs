@@ -1,25 +1,18 @@
 //! The embedded store: an inventory file, rendered once and served from memory.
 
-use std::sync::Arc;
-
 use inventory::{Catalogue, Record};
 
-use crate::budget;
+use super::batch::batch_bytes;
 use crate::query::{Query, SkuIndex};
 
 pub struct Fetch {
-    catalogue: Arc<Catalogue>,
     query: Query,
     next: SkuIndex,
 }
 
 impl Fetch {
-    pub fn new(catalogue: Arc<Catalogue>, query: Query) -> Self {
-        Self {
-            catalogue,
-            query,
-            next: 0,
-        }
+    pub fn new(query: Query) -> Self {
+        Self { query, next: 0 }
     }
 
     pub fn is_done(&self) -> bool {
@@ -27,8 +20,8 @@ impl Fetch {
     }
 
     /// The next batch of comma-prefixed records.
-    pub fn next_records(&mut self) -> Vec<u8> {
-        let limit = budget::batch_bytes();
+    pub fn next_records(&mut self, catalogue: &Catalogue) -> Vec<u8> {
+        let limit = batch_bytes();
         // The records are found first, so that the chunk is allocated once.
         let mut batch =
             Vec::with_capacity(usize::from(self.query.sku_count() - self.next).min(128) * 8);
@@ -39,7 +32,7 @@ impl Fetch {
                 size += 1 + json.len();
                 batch.push(json);
             };
-            match self.catalogue.get(self.query.sku(self.next)) {
+            match catalogue.get(self.query.sku(self.next)) {
                 Some(sku) if self.query.is_filtered() => self
                     .query
                     .locations()

@@ -7,7 +7,7 @@ pub enum StoreError {
     Unavailable,
     #[error("the store did not answer in time")]
     Timeout,
-    #[error("the store has too many commands waiting")]
+    #[error("the server has more work than it can finish in time")]
     Overloaded,
     #[error("the server's buffers are full")]
     BuffersFull,

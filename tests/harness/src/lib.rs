@@ -47,7 +47,7 @@ pub use output::Output;
 pub use pki::{Identity, Leaf, Pki};
 pub use port::Port;
 pub use postgres::{Postgres, psql};
-pub use process::{Process, descriptors, resident_bytes};
+pub use process::{Process, cpu_time, descriptors, resident_bytes};
 pub use redis_server::{Redis, RedisBuilder};
 pub use rustix::process::Signal;
 pub use server::Server;

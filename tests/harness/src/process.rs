@@ -1,11 +1,12 @@
 //! A child process that cannot outlive its test, with its output captured as it comes.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -173,6 +174,16 @@ pub fn resident_bytes(pid: u32) -> usize {
     let statm = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap();
     let pages: usize = statm.split(' ').nth(1).unwrap().parse().unwrap();
     pages * rustix::param::page_size()
+}
+
+/// The CPU time of the process's threads so far, in user and kernel code.
+pub fn cpu_time(pid: u32) -> Duration {
+    let of_thread = |thread: io::Result<fs::DirEntry>| {
+        let stats = fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
+        stats.split(' ').next()?.parse::<u64>().ok()
+    };
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    Duration::from_nanos(threads.filter_map(of_thread).sum())
 }
 
 struct Capture {

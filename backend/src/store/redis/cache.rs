@@ -99,7 +99,15 @@ impl Cache {
         }
     }
 
-    pub fn plan(&mut self, query: &Query, sku: SkuIndex, now: Instant) -> Plan {
+    /// `may_fill` is asked before the first fill of a SKU.
+    #[inline]
+    pub fn plan(
+        &mut self,
+        query: &Query,
+        sku: SkuIndex,
+        now: Instant,
+        may_fill: impl FnOnce() -> bool,
+    ) -> Plan {
         let sku = query.sku(sku);
         let view = query.view();
         let hash = self.hash(sku, view);
@@ -115,7 +123,9 @@ impl Cache {
             }
             Err(_) => false,
         };
-        if !(is_hot || self.should_fill(hash, now)) || !self.budget.fits_largest_entry() {
+        if !(is_hot || (self.should_fill(hash, now) && may_fill()))
+            || !self.budget.fits_largest_entry()
+        {
             return Plan::Direct;
         }
         let entry = Rc::new(Entry::new(sku, view));
@@ -267,7 +277,7 @@ mod tests {
     /// Reads a SKU that is stored at `stored` locations, as a pipeline would.
     fn read(cache: &mut Cache, params: &str, stored: usize, now: Instant) -> &'static str {
         let query = Query::parse(None, &[params.as_bytes()]).unwrap();
-        match cache.plan(&query, 0, now) {
+        match cache.plan(&query, 0, now, || true) {
             Plan::Fence(_) => "hit",
             Plan::Direct => {
                 cache.record_direct_read(query.sku(0), query.view());

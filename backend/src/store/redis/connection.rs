@@ -233,9 +233,12 @@ impl Shared {
             // share this flush. It adds 9% to capacity on requests for 10 cached SKUs, and 8% on
             // requests for one uncached SKU.
             for _ in 0..MAX_YIELDS_BEFORE_FLUSH {
-                let backlog = self.pipeline()?.backlog();
+                if self.pipeline()?.has_backlog() {
+                    break;
+                }
+                let queued = self.pipeline()?.queued();
                 yield_now().await;
-                if self.pipeline()?.backlog() <= backlog {
+                if self.pipeline()?.queued() <= queued {
                     break;
                 }
             }
@@ -259,6 +262,9 @@ impl Shared {
             self.last_read_at.set(now);
             let used = self.pipeline()?.receive(&mut scanner, &read_buf, now)?;
             let events = std::mem::take(&mut self.pipeline()?.events);
+            if self.pipeline()?.has_backlog() {
+                self.wake.notify_one();
+            }
             read_buf.drain(..used);
             if read_buf.is_empty() {
                 read_buf.shrink_to(READ_BYTES);
@@ -268,7 +274,7 @@ impl Shared {
                 self.deployment.request_topology_refresh();
             }
             if events.got_heartbeat {
-                self.record_round_trip(now);
+                self.record_round_trip(now)?;
             }
         }
     }
@@ -294,14 +300,17 @@ impl Shared {
         }
     }
 
-    fn record_round_trip(&self, now: Instant) {
+    fn record_round_trip(&self, now: Instant) -> Result<()> {
         if let Some(sent_at) = self.heartbeat_sent_at.take() {
             let mut round_trips = self.round_trips.get();
             round_trips.rotate_right(1);
             round_trips[0] = now - sent_at;
             self.round_trips.set(round_trips);
             self.metrics.round_trip.set(round_trips[0].as_secs_f64());
+            let min = &mut self.pipeline()?.min_round_trip;
+            *min = Some(min.map_or(round_trips[0], |min| min.min(round_trips[0])));
         }
+        Ok(())
     }
 
     fn pipeline(&self) -> Result<RefMut<'_, Pipeline>> {

@@ -2,9 +2,10 @@
 //!
 //! A request's [`Fetch`] asks its worker's [`Router`] for the `NodeConnection` of each SKU, and
 //! queues a read on that connection's `Pipeline`. The connection's task sends the reads of all
-//! requests together, and puts each reply into its request's `ReplyBuffer`, which wakes the `Fetch`.
+//! requests together, as many as its `Queue` admits, and puts each reply into its request's `ReplyBuffer`, which wakes the `Fetch`.
 //! All workers share one [`Deployment`].
 
+mod allowance;
 mod cache;
 mod cache_entry;
 mod commands;
@@ -14,11 +15,14 @@ mod fetch;
 #[cfg(test)]
 mod model;
 mod pipeline;
+mod queue;
+mod read;
 mod records;
 mod replies;
 mod request;
 mod router;
 mod setup;
+mod wide_skus;
 
 pub use deployment::{Deployment, ReadFrom};
 pub use fetch::Fetch;

@@ -13,9 +13,11 @@ use inventory::format::split_key;
 use super::cache::{Cache, MAX_AGE};
 use super::cache_entry::CacheBudget;
 use super::pipeline::{NodeInfo, Pipeline, RoleCheck};
+use super::queue::Priority;
 use super::request::{PendingRequest, Retry};
 use crate::metrics::METRICS;
 use crate::query::Query;
+use crate::requester::Requester;
 
 const SKUS: usize = 3;
 
@@ -191,7 +193,12 @@ fn run(seed: u64) -> usize {
             reads_per_fence: 0,
             role_check: RoleCheck::Never,
         };
-        Pipeline::new(node, Some(Cache::new(budget.clone(), now)))
+        Pipeline::new(
+            node,
+            Some(Cache::new(budget.clone(), now)),
+            Duration::from_secs(3600),
+            now,
+        )
     };
     let mut redis = Redis {
         is_cluster,
@@ -203,16 +210,22 @@ fn run(seed: u64) -> usize {
     // Entries expire only in a history with few enough changes.
     let change_rarity = rng.choice([1, 4, 10]).unwrap();
     let mut requests: Vec<(Rc<PendingRequest>, u32)> = Vec::new();
+    let requester = Requester::new();
     let mut answered = 0;
     for step in 0..4000 {
         match rng.u16(..1000) {
             0..120 => {
                 let sku = rng.usize(..SKUS);
                 let form = format!("sku={sku}{}", if rng.bool() { "&location=L" } else { "" });
-                let request =
-                    PendingRequest::new(0, Query::parse(None, &[form.as_bytes()]).unwrap());
+                let request = PendingRequest::new(
+                    0,
+                    Query::parse(None, &[form.as_bytes()]).unwrap(),
+                    &requester,
+                );
+                request.allowance.begin_round(1, Some(100));
+                request.buffer().begin_round();
                 let due = redis.keys[sku].due.iter().filter(|(_, due)| *due <= now);
-                pipeline.read(&request, 0);
+                pipeline.read(&request, 0, Priority::Waiting).unwrap();
                 requests.push((request, due.map(|(version, _)| *version).max().unwrap_or(0)));
             }
             120..250 => {

@@ -10,7 +10,8 @@ use inventory::format::split_key;
 
 use super::cache_entry::Entry;
 use super::commands;
-use super::pipeline::{Expected, Pipeline, Read, RoleCheck};
+use super::pipeline::{Expected, Pipeline, RoleCheck};
+use super::read::Read;
 use super::records::Records;
 use super::request::Retry;
 use crate::metrics::METRICS;
@@ -83,7 +84,8 @@ impl Pipeline {
     }
 
     fn on_direct(&mut self, read: &Read, reply: Reply, now: Instant) -> Result<()> {
-        read.log(&self.node, "got the reply");
+        read.log(&self.node.address, "got the reply");
+        self.on_delivered(read);
         let is_empty = reply.strings().len() == 0;
         if let Some(error) = reply.error() {
             self.on_read_error(read, error, now);
@@ -97,12 +99,17 @@ impl Pipeline {
             // Only the primary can tell a key that never existed from one that has just migrated.
             read.retry(Retry::Primary);
         } else {
-            read.request.buffer().push_records(read.sku, |out| {
-                for record in reply.strings() {
-                    out.push(b',');
-                    out.extend_from_slice(record);
-                }
-            });
+            read.request
+                .buffer()
+                .push_records(read.sku, reply.raw.len(), |out| {
+                    for record in reply.strings() {
+                        out.push(b',');
+                        out.extend_from_slice(record);
+                    }
+                });
+            if !read.request.query.is_filtered() {
+                self.wide_skus.record(|| read.key(), reply.raw.len());
+            }
             if let Some(cache) = self.cache.as_mut().filter(|_| !is_empty) {
                 let (sku, view) = read.key();
                 cache.record_direct_read(sku, view);
@@ -153,12 +160,18 @@ impl Pipeline {
 
     /// Anything unusual is retried as a direct read, which reports errors and follows redirects.
     fn on_fill(&mut self, read: &Read, entry: &Entry, reply: Reply) {
-        read.log(&self.node, "got the reply");
+        read.log(&self.node.address, "got the reply");
+        self.on_delivered(read);
         self.check_fill_reply(entry, reply);
         let is_usable = reply.is_flat() && reply.pairs().all(|(_, value)| is_record(value));
         match Records::new(reply.pairs()).filter(|records| is_usable && records.count() > 0) {
             Some(records) => {
-                read.request.buffer().push_records(read.sku, |out| {
+                self.wide_skus.record(|| read.key(), reply.raw.len());
+                let bytes = match read.request.allowance.bytes_per_sku() {
+                    Some(estimate) if read.request.query.is_filtered() => estimate,
+                    _ => reply.raw.len(),
+                };
+                read.request.buffer().push_records(read.sku, bytes, |out| {
                     records.select(&read.request.query, |part| out.extend_from_slice(part))
                 });
                 if let Some(cache) = &self.cache {
@@ -184,17 +197,20 @@ impl Pipeline {
             self.slot_map = reply.raw.to_vec();
         }
         let mut hits = 0;
-        for (read, entry) in self.awaiting_fence.drain(..reads) {
+        let mut awaiting_fence = std::mem::take(&mut self.awaiting_fence);
+        for (read, entry) in awaiting_fence.drain(..reads) {
+            self.on_delivered(&read);
             if entry.is_valid() {
-                read.log(&self.node, "fence returned; cache hit");
+                read.log(&self.node.address, "fence returned; cache hit");
                 hits += 1;
-                read.request.buffer().push_hit(entry);
+                read.request.buffer().push_hit(entry, read.cost as usize);
             } else {
-                read.log(&self.node, "fence returned; entry invalidated");
+                read.log(&self.node.address, "fence returned; entry invalidated");
                 METRICS.cache_misses.inc();
                 read.retry(Retry::Reroute);
             }
         }
+        self.awaiting_fence = awaiting_fence;
         METRICS.cache_hits.inc_by(hits);
         METRICS.cache_fences.inc();
         Ok(())

@@ -14,14 +14,11 @@ use tokio::time::{sleep, timeout};
 use super::connection::{HEARTBEAT_INTERVAL, NodeConnection};
 use super::deployment::{Deployment, ReadFrom};
 use super::request::PendingRequest;
-use crate::query::Query;
 
 const DEADLINE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const CONNECTED_CHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// A node that only a redirect has named is forgotten once it has been down for this long.
 const REDIRECT_TARGET_TIMEOUT: Duration = Duration::from_secs(5);
-/// Pessimistic, until the first answers correct it.
-const INITIAL_BYTES_PER_SKU: usize = 4096;
 
 pub struct Router {
     pub deployment: Arc<Deployment>,
@@ -31,8 +28,6 @@ pub struct Router {
     /// The requests with a batch in flight. One timer serves them all, since a timer for each would
     /// cost a system call whenever the worker was idle.
     waiting: RefCell<Vec<Weak<PendingRequest>>>,
-    /// A moving average for each view, without and with named locations.
-    bytes_per_sku: [[Cell<usize>; 2]; 2],
 }
 
 pub struct ShardMap {
@@ -60,7 +55,6 @@ impl Router {
             }),
             connections: RefCell::default(),
             waiting: RefCell::default(),
-            bytes_per_sku: [[INITIAL_BYTES_PER_SKU; 2]; 2].map(|view| view.map(Cell::new)),
         });
         router.set_topology(topology);
         spawn_local(Self::follow_topology(Rc::downgrade(&router), topologies));
@@ -86,10 +80,6 @@ impl Router {
         Rc::clone(connections.entry(address.clone()).or_insert_with(open))
     }
 
-    pub(super) fn bytes_per_sku(&self, query: &Query) -> &Cell<usize> {
-        &self.bytes_per_sku[query.view() as usize][usize::from(query.is_filtered())]
-    }
-
     /// Checks a request's deadlines periodically, until it has no outstanding reads.
     pub(super) fn enforce_deadlines(self: &Rc<Self>, request: &Rc<PendingRequest>) {
         let mut waiting = self.waiting.borrow_mut();
@@ -110,8 +100,7 @@ impl Router {
                 let Some(request) = request.upgrade().filter(|it| it.buffer().is_waiting()) else {
                     return false;
                 };
-                let age = now.saturating_duration_since(request.batch_started_at.get());
-                request.buffer().check_age(age, self.deployment.timeout);
+                request.check_age(now, self.deployment.timeout);
                 true
             });
         }

@@ -56,15 +56,17 @@ pub async fn set_up(
     let probe = if node.is_cluster { PING } else { PROBE };
     call(socket, probe, |reply| check_heartbeat(reply, address)).await??;
 
+    let now = Instant::now();
+    let pipeline = |node, cache| Pipeline::new(node, cache, deployment.timeout, now);
     let Some(budget) = &deployment.cache_budget else {
-        return Ok(Pipeline::new(node, None));
+        return Ok(pipeline(node, None));
     };
     if let Some(reason) = enable_tracking(socket, &node, role).await? {
         warn_cache_disabled(address, &reason);
-        return Ok(Pipeline::new(node, None));
+        return Ok(pipeline(node, None));
     }
-    let cache = Cache::new(budget.clone(), Instant::now());
-    Ok(Pipeline::new(node, Some(cache)))
+    let cache = Cache::new(budget.clone(), now);
+    Ok(pipeline(node, Some(cache)))
 }
 
 fn node_info(hello: Reply, address: &Address) -> NodeInfo {

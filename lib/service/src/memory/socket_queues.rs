@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::{Instant, Sleep, sleep};
 use transport::Stream;
 
-use super::{Account, Reservation};
+use super::budget::{Account, Reservation};
 
 /// This much may be queued unmeasured, so that short messages cost no system call.
 const UNCOUNTED_BYTES: usize = 16 << 10;
@@ -78,7 +78,7 @@ impl SocketQueues {
     #[cfg(target_os = "linux")]
     fn set_lowat(&mut self, stream: &Stream) {
         let socket = socket2::SockRef::from(stream.socket());
-        match (self.normal_lowat, super::spare()) {
+        match (self.normal_lowat, super::budget::spare()) {
             (None, 0) => {
                 self.normal_lowat = socket.tcp_notsent_lowat().ok();
                 let _ = socket.set_tcp_notsent_lowat(UNCOUNTED_BYTES as u32);

@@ -219,6 +219,7 @@ Resources:
           Command:
             - backend
             - --listen=0.0.0.0:8443
+            - --compress
             - --cert=/run/everyhop/backend.crt
             - --key=/run/everyhop/backend.key
             - --redis-password-file=/run/everyhop/redis-password

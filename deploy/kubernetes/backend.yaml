@@ -43,6 +43,7 @@ spec:
             - --redis-ca=/run/everyhop/redis-client/ca.crt
             - --redis-cert=/run/everyhop/redis-client/tls.crt
             - --redis-key=/run/everyhop/redis-client/tls.key
+            - --compress
             # Moves kept-alive clients to new pods, and off a proxy that is draining.
             - --max-connection-age=60s
             # Time for the proxies to notice that a pod is leaving.

@@ -5,6 +5,7 @@
 mod api;
 mod cache;
 mod cluster;
+mod compression;
 mod connecting;
 mod debug_log;
 mod failover;

@@ -44,6 +44,10 @@ pub struct Limits {
     #[arg(long, value_name = "D", value_parser = units::positive_duration)]
     pub max_connection_age: Option<Duration>,
 
+    /// Send long answers as zstd or gzip to clients that accept it; this trades CPU for bytes
+    #[arg(long)]
+    pub compress: bool,
+
     /// Log one line for each request
     #[arg(long)]
     pub access_log: bool,

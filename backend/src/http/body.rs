@@ -8,8 +8,9 @@ use bytes::Buf;
 use hyper::body::{Frame, SizeHint};
 use service::memory::Reservation;
 
+use super::chunks::Chunks;
 use super::exchange::{BodyState, Exchange};
-use crate::store::{Answer, Chunk, StoreError, counted_bytes};
+use crate::store::{Chunk, StoreError, counted_bytes};
 
 /// Fetches the next chunk, and gives the body that starts with it.
 type Rest = Pin<Box<dyn Future<Output = Result<Body, StoreError>>>>;
@@ -38,8 +39,8 @@ impl Body {
         }
     }
 
-    /// `chunk`, and then the rest of `answer`. A failure in that rest aborts the response.
-    pub fn streaming(chunk: Chunk, mut answer: Answer, exchange: &Rc<Exchange>) -> Self {
+    /// `chunk`, and then the `rest`. A failure in that rest aborts the response.
+    pub fn streaming(chunk: Chunk, mut rest: Chunks, exchange: &Rc<Exchange>) -> Self {
         if chunk.is_last {
             return Self::whole(chunk.bytes, exchange);
         }
@@ -49,11 +50,11 @@ impl Body {
             // Lets other requests run, even when the store never has to wait.
             tokio::task::yield_now().await;
             exchange.start_computing();
-            let chunk = answer.next_chunk().await.inspect_err(|error| {
+            let chunk = rest.next().await.inspect_err(|error| {
                 tracing::debug!(request = exchange.id, detail = %error, "failed");
                 exchange.body.set(BodyState::Failed);
             })?;
-            Ok(Self::streaming(chunk, answer, &exchange))
+            Ok(Self::streaming(chunk, rest, &exchange))
         });
         Self {
             next,

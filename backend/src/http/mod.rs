@@ -1,8 +1,11 @@
 //! The HTTP API. `respond` tells a request's life, and `connection` a connection's.
 
+mod accept_encoding;
 mod api;
 mod body;
+mod chunks;
 mod connection;
+mod encoder;
 mod exchange;
 mod form;
 mod input;

@@ -4,20 +4,24 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use hyper::body::{Body as _, Incoming};
-use hyper::header::{CACHE_CONTROL, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
+use hyper::header::{
+    CACHE_CONTROL, CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, VARY,
+};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use service::Phase;
 
-use super::api::Api;
+use super::accept_encoding::AcceptEncoding;
+use super::api::{Api, Limits};
 use super::body::Body;
+use super::chunks::Chunks;
 use super::exchange::Exchange;
 use super::form;
 use super::problem::Problem;
 use super::route::Route;
 use super::state::Connection;
 use crate::query::Query;
-use crate::store::StoreError;
+use crate::store::{Answer, Chunk, StoreError};
 
 /// Returns once the first chunk is ready. hyper then pulls any others through [`Body`], and the
 /// [`Exchange`] records the outcome when the last is written.
@@ -74,7 +78,41 @@ async fn inventory(
     if route.sku().is_some() && first.is_empty_array() {
         return Err(Problem::new(StatusCode::NOT_FOUND, "no record matches"));
     }
-    Ok(json_response(Body::streaming(first, answer, exchange)))
+    Ok(answer_response(
+        first,
+        answer,
+        &api.limits.get(),
+        head,
+        exchange,
+    ))
+}
+
+fn answer_response(
+    first: Chunk,
+    answer: Answer,
+    limits: &Limits,
+    head: &Parts,
+    exchange: &Rc<Exchange>,
+) -> Response<Body> {
+    let accepted = limits
+        .compress
+        .then(|| AcceptEncoding::parse(&head.headers));
+    let (first, rest) = Chunks::begin(
+        first,
+        answer,
+        accepted.unwrap_or_default(),
+        exchange.account(),
+    );
+    let coding = rest.coding();
+    let mut response = json_response(Body::streaming(first, rest, exchange));
+    let headers = response.headers_mut();
+    if limits.compress {
+        headers.append(VARY, HeaderValue::from_static("accept-encoding"));
+    }
+    if let Some(coding) = coding {
+        headers.insert(CONTENT_ENCODING, HeaderValue::from_static(coding.name()));
+    }
+    response
 }
 
 fn health(api: &Api, route: Route, exchange: &Rc<Exchange>) -> Result<Response<Body>, Problem> {

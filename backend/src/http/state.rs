@@ -173,6 +173,7 @@ mod tests {
         let limits = Limits {
             max_requests: 1,
             buffer_size: 0,
+            compress: false,
             access_log: false,
             request_timeout: 10 * SECOND,
             write_timeout: 30 * SECOND,

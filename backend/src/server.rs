@@ -38,6 +38,7 @@ pub struct Args {
 pub struct Config {
     acceptor: Arc<Acceptor>,
     drain_timeout: Duration,
+    workers: usize,
     limits: Limits,
     source: Source,
     deferred: ArcSwapOption<Deferred>,
@@ -62,6 +63,7 @@ impl Server for Backend {
 
     fn load(args: Args, loader: &mut Loader, running: Option<&Self>) -> Result<Config> {
         let acceptor = Acceptor::load(&args.listener, "default", loader)?;
+        let running_workers = running.map(|backend| backend.config.load().workers);
         let running = running.map(|backend| backend.config.load().source.clone());
         let certs = &mut *loader.certs;
         let allow_plaintext = args.listener.allow_plaintext;
@@ -71,6 +73,8 @@ impl Server for Backend {
         Ok(Config {
             acceptor: acceptor.into(),
             drain_timeout: args.process.drain_timeout,
+            // A reload does not change the number of threads.
+            workers: running_workers.unwrap_or_else(|| args.process.threads()),
             limits: args.limits,
             source,
             deferred: ArcSwapOption::from_pointee(deferred),
@@ -84,7 +88,7 @@ impl Server for Backend {
     async fn start(config: Config) -> Self {
         LazyLock::force(&METRICS);
         memory::set_limit(config.limits.buffer_size);
-        config.source.start();
+        config.source.start(config.workers);
         Self {
             config: ArcSwap::from_pointee(config),
             handshakes: HandshakeCounter::new(Direction::Inbound),
@@ -94,7 +98,7 @@ impl Server for Backend {
     async fn reload(&self, config: Config) {
         memory::set_limit(config.limits.buffer_size);
         if !config.source.is_same(&self.config.load().source) {
-            config.source.start();
+            config.source.start(config.workers);
         }
         self.config.store(Arc::new(config));
     }

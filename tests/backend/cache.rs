@@ -225,3 +225,51 @@ fn a_server_that_lacks_role_may_hide_several_shards_and_is_read_directly() {
     backend.wait_for_log("every read is direct");
     assert_eq!(info(&redis, "tracking_clients").unwrap(), "0");
 }
+
+/// The ids of the connections that have tracking on.
+fn trackers(redis: &Redis) -> Vec<String> {
+    let clients: String = redis.query(&["CLIENT", "LIST"]);
+    let tracking = clients.lines().filter(|line| line.contains(" flags=t "));
+    let id = |line: &str| line.split([' ', '=']).nth(1).unwrap().to_owned();
+    tracking.map(id).collect()
+}
+
+#[test]
+fn all_workers_share_one_entry_and_one_tracking_connection() {
+    let redis = stocked();
+    let backend = Backend::start(&format!("{} --threads 8", redis.flags()));
+    backend.warm("A");
+    let bytes = backend.count("cache_bytes");
+    // Open connections are spread evenly, so these reach every worker.
+    let mut clients = [(); 16].map(|()| backend.connect());
+    wait_until("every worker to connect", || {
+        backend.count(&format!("redis_connections{{node=\"{}\"}}", redis.addr())) == 8
+    });
+    let started = std::time::Instant::now();
+    let fills = calls(&redis, "hgetall");
+    let direct = calls(&redis, "hvals");
+    for quantity in 2..5 {
+        stock(&redis, "A", quantity);
+        for client in &mut clients {
+            assert_eq!(client.get("/v1/inventory/A").records()[0]["quantity"], quantity);
+        }
+    }
+    assert!(calls(&redis, "hgetall") - fills <= 4 + started.elapsed().as_secs());
+    assert!(calls(&redis, "hvals") - direct <= 6);
+    assert_eq!(backend.count("cache_bytes"), bytes);
+    assert_eq!(trackers(&redis).len(), 1);
+}
+
+#[test]
+fn without_its_tracking_connection_the_cache_is_bypassed_and_then_comes_back() {
+    for threads in [1, 2] {
+        let redis = stocked();
+        let backend = Backend::start(&format!("{} --threads {threads}", redis.flags()));
+        for quantity in 2..6 {
+            backend.warm("A");
+            redis.query::<()>(&["CLIENT", "KILL", "ID", &trackers(&redis)[0]]);
+            stock(&redis, "A", quantity);
+            assert_eq!(backend.quantity("A"), Some(quantity));
+        }
+    }
+}

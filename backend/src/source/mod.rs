@@ -162,9 +162,9 @@ impl Source {
     }
 
     /// Call it once, on the main thread.
-    pub fn start(&self) {
+    pub fn start(&self, workers: usize) {
         if let Self::Redis(deployment) = self {
-            deployment.start();
+            deployment.start(workers);
         }
     }
 

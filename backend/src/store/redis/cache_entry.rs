@@ -1,9 +1,8 @@
 //! One view of one SKU in a cache, and the memory budget that all caches share.
 
-use std::cell::{Cell, OnceCell};
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use inventory::format::View;
 use smallvec::SmallVec;
@@ -18,20 +17,18 @@ const TABLE_BYTES_PER_ENTRY: usize = 64;
 pub struct Entry {
     pub sku: SmallVec<[u8; 24]>,
     pub view: View,
-    pub state: Cell<EntryState>,
-    /// How many records have been asked of it since its fill.
-    pub served: Cell<u32>,
-    contents: OnceCell<(Records, Arc<CacheBudget>)>,
+    state: AtomicU8,
+    /// How many records have been asked of it since its fill. Workers may lose each other's counts.
+    served: AtomicU32,
+    /// With the budget, if they fit into it.
+    contents: OnceLock<(Records, Option<Arc<CacheBudget>>)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum EntryState {
-    /// The replies to its fill have not all arrived.
-    Filling,
-    Valid,
-    /// It has left its cache.
-    Invalid,
-}
+/// The replies to its fill have not all arrived.
+const FILLING: u8 = 0;
+const VALID: u8 = 1;
+/// It has left its cache.
+const INVALID: u8 = 2;
 
 /// The bytes that all the caches of the process may hold.
 #[derive(Debug)]
@@ -45,37 +42,68 @@ impl Entry {
         Self {
             sku: SmallVec::from_slice(sku),
             view,
-            state: Cell::new(EntryState::Filling),
-            served: Cell::new(0),
-            contents: OnceCell::new(),
+            state: AtomicU8::new(FILLING),
+            served: AtomicU32::new(0),
+            contents: OnceLock::new(),
         }
     }
 
     /// Whether it is filled, and no reply so far has invalidated it.
+    #[inline]
     pub fn is_valid(&self) -> bool {
-        self.state.get() == EntryState::Valid
+        self.state.load(Acquire) == VALID
+    }
+
+    pub fn is_filling(&self) -> bool {
+        self.state.load(Acquire) == FILLING
+    }
+
+    pub fn invalidate(&self) {
+        self.state.store(INVALID, Release);
     }
 
     /// They never change, so an entry that was valid at a request's fence stays good for that request.
+    #[inline]
     pub fn records(&self) -> Option<&Records> {
         self.contents.get().map(|(records, _)| records)
     }
 
-    /// Does nothing if the entry has been invalidated meanwhile, or the records do not fit.
+    /// Records that cannot be kept still serve the request that asked for the fill.
     pub fn fill(&self, records: Records, budget: &Arc<CacheBudget>) {
         let bytes = self.bytes_with(&records);
-        if self.state.get() == EntryState::Filling && budget.try_reserve(bytes) {
+        let is_kept = self.is_filling() && budget.try_reserve(bytes);
+        if is_kept {
             METRICS.cache_bytes.add(bytes as i64);
-            self.contents.get_or_init(|| (records, budget.clone()));
+        }
+        (self.contents).get_or_init(|| (records, is_kept.then(|| budget.clone())));
+    }
+
+    /// Ends a fill, and returns whether the entry is now valid.
+    pub fn commit(&self) -> bool {
+        matches!(self.contents.get(), Some((_, Some(_))))
+            && (self
+                .state
+                .compare_exchange(FILLING, VALID, Release, Relaxed))
+            .is_ok()
+    }
+
+    #[inline]
+    pub fn count_served(&self, query: &Query) {
+        // Once it has paid for its fill, no worker writes here.
+        if self.records().is_none() || self.unused_records() > 0 {
+            let served = match query.locations().len() {
+                0 => u32::MAX,
+                locations => self.served.load(Relaxed).saturating_add(locations as u32),
+            };
+            self.served.store(served, Relaxed);
         }
     }
 
-    pub fn count_served(&self, query: &Query) {
-        let served = match query.locations().len() {
-            0 => u32::MAX,
-            locations => self.served.get().saturating_add(locations as u32),
-        };
-        self.served.set(served);
+    /// How many more records its fill fetched than it has served.
+    #[inline]
+    pub fn unused_records(&self) -> u32 {
+        let fetched = self.records().map_or(0, Records::count) as u32;
+        fetched.saturating_sub(self.served.load(Relaxed))
     }
 
     fn bytes_with(&self, records: &Records) -> usize {
@@ -85,7 +113,7 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        if let Some((records, budget)) = self.contents.get() {
+        if let Some((records, Some(budget))) = self.contents.get() {
             let bytes = self.bytes_with(records);
             budget.used.fetch_sub(bytes, Relaxed);
             METRICS.cache_bytes.sub(bytes as i64);

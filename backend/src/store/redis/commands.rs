@@ -1,10 +1,11 @@
 //! The commands of the request path, written straight into a connection's write buffer.
 
-use inventory::format::KEY_PREFIX;
+use inventory::format::{KEY_PREFIX, View};
 
 use crate::query::{Query, SkuIndex};
 
 pub const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
+pub const CLIENT_CACHING: &[u8] = b"*3\r\n$6\r\nCLIENT\r\n$7\r\nCACHING\r\n$3\r\nYES\r\n";
 pub const CLUSTER_SLOTS: &[u8] = b"*2\r\n$7\r\nCLUSTER\r\n$5\r\nSLOTS\r\n";
 pub const HELLO: &[u8] = b"*2\r\n$5\r\nHELLO\r\n$1\r\n3\r\n";
 pub const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
@@ -21,23 +22,18 @@ pub fn read(out: &mut Vec<u8>, query: &Query, sku: SkuIndex) {
     } else {
         out.extend_from_slice(b"*2\r\n$5\r\nHVALS\r\n");
     }
-    key(out, query, sku);
+    key(out, query.sku(sku), query.view());
     query.locations().for_each(|location| string(out, location));
 }
 
-/// Three commands: turn tracking on for one read, read the whole hash, ask for its TTL. The TTL
-/// comes last because Redis invalidates for a new TTL only once the key is tracked.
-pub fn fill(out: &mut Vec<u8>, query: &Query, sku: SkuIndex) {
-    out.extend_from_slice(
-        b"*3\r\n$6\r\nCLIENT\r\n$7\r\nCACHING\r\n$3\r\nYES\r\n*2\r\n$7\r\nHGETALL\r\n",
-    );
-    key(out, query, sku);
-    ttl(out, query, sku);
+pub fn read_all(out: &mut Vec<u8>, (sku, view): (&[u8], View)) {
+    out.extend_from_slice(b"*2\r\n$7\r\nHGETALL\r\n");
+    key(out, sku, view);
 }
 
-pub fn ttl(out: &mut Vec<u8>, query: &Query, sku: SkuIndex) {
+pub fn ttl(out: &mut Vec<u8>, (sku, view): (&[u8], View)) {
     out.extend_from_slice(b"*2\r\n$4\r\nPTTL\r\n");
-    key(out, query, sku);
+    key(out, sku, view);
 }
 
 fn string(out: &mut Vec<u8>, bytes: &[u8]) {
@@ -46,9 +42,8 @@ fn string(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(b"\r\n");
 }
 
-fn key(out: &mut Vec<u8>, query: &Query, sku: SkuIndex) {
-    let sku = query.sku(sku);
-    let suffix = query.view().key_suffix();
+fn key(out: &mut Vec<u8>, sku: &[u8], view: View) {
+    let suffix = view.key_suffix();
     header(out, b'$', KEY_PREFIX.len() + sku.len() + suffix.len());
     out.extend_from_slice(KEY_PREFIX.as_bytes());
     out.extend_from_slice(sku);

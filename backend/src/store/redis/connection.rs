@@ -1,4 +1,4 @@
-//! A worker's connection to one Redis node, and the task that does its I/O and reconnects it.
+//! A connection to one Redis node, and the task that does its I/O and reconnects it.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::convert::Infallible;
@@ -14,8 +14,7 @@ use tokio::task::{AbortHandle, spawn_local, yield_now};
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::deployment::Deployment;
-use super::pipeline::Pipeline;
-use super::setup::set_up;
+use super::link::{NodeInfo, Protocol};
 use crate::metrics::NodeMetrics;
 use crate::store::error::StoreError;
 
@@ -25,21 +24,38 @@ const MAX_BACKOFF: Duration = Duration::from_millis(500);
 const READ_BYTES: usize = 128 << 10;
 const MAX_YIELDS_BEFORE_FLUSH: usize = 4;
 
+/// Makes a socket that has just logged in ready for its purpose.
+pub trait SetUp: 'static {
+    type Protocol: Protocol;
+    /// Whether requests depend on it, so that it counts toward readiness and the metrics.
+    const SERVES_REQUESTS: bool;
+
+    /// `wake` has the connection's task call [`Protocol::on_wake`], and flush.
+    async fn set_up(
+        &self,
+        socket: &mut dyn Socket,
+        address: &Address,
+        deployment: &Arc<Deployment>,
+        wake: &Arc<Notify>,
+    ) -> Result<Self::Protocol>;
+}
+
 /// Dropping it stops the task and closes the socket.
-pub struct NodeConnection {
-    shared: Rc<Shared>,
+pub struct NodeConnection<S: SetUp> {
+    shared: Rc<Shared<S>>,
     task: AbortHandle,
 }
 
-/// Shared by the task and the requests of its worker.
-struct Shared {
+/// Shared by the task and its owner, on one thread.
+struct Shared<S: SetUp> {
+    set_up: S,
     address: Address,
     deployment: Arc<Deployment>,
     metrics: Arc<NodeMetrics>,
     /// `None` while the connection is down.
-    pipeline: RefCell<Option<Pipeline>>,
+    protocol: RefCell<Option<S::Protocol>>,
     /// Wakes the task to flush or, while the connection is down, to dial again.
-    wake: Notify,
+    wake: Arc<Notify>,
     down_since: Cell<Instant>,
     last_failed_attempt_at: Cell<Option<Instant>>,
     outage_error: RefCell<StoreError>,
@@ -53,15 +69,16 @@ struct Shared {
 #[error("it did not answer within {0:?}")]
 struct TimedOut(Duration);
 
-impl NodeConnection {
-    pub fn open(address: Address, deployment: Arc<Deployment>) -> Self {
+impl<S: SetUp> NodeConnection<S> {
+    pub fn open(set_up: S, address: Address, deployment: Arc<Deployment>) -> Self {
         let now = Instant::now();
         let shared = Rc::new(Shared {
             metrics: NodeMetrics::shared(&address),
+            set_up,
             address,
             deployment,
-            pipeline: RefCell::new(None),
-            wake: Notify::new(),
+            protocol: RefCell::new(None),
+            wake: Arc::default(),
             down_since: Cell::new(now),
             last_failed_attempt_at: Cell::new(None),
             outage_error: RefCell::new(StoreError::Timeout),
@@ -75,29 +92,24 @@ impl NodeConnection {
         }
     }
 
-    /// Wakes the task, and returns the pipeline to add reads to, if the connection is up. The task
-    /// runs after the other requests that are ready, so their reads share one flush.
+    /// `None` while the connection is down, which then dials again without waiting out its backoff.
     #[inline]
-    pub fn schedule_flush(&self) -> Option<RefMut<'_, Pipeline>> {
-        let pipeline = RefMut::filter_map(self.shared.pipeline.borrow_mut(), Option::as_mut).ok();
-        if !pipeline.as_deref().is_some_and(Pipeline::needs_flush) {
+    pub fn protocol_or_redial(&self) -> Option<RefMut<'_, S::Protocol>> {
+        let protocol = RefMut::filter_map(self.shared.protocol.borrow_mut(), Option::as_mut).ok();
+        if protocol.is_none() {
             self.shared.wake.notify_one();
         }
-        pipeline
+        protocol
     }
 
     pub fn is_up(&self) -> bool {
-        self.shared.pipeline.borrow().is_some()
+        self.shared.protocol.borrow().is_some()
     }
 
-    pub fn is_up_as_replica(&self) -> bool {
-        let pipeline = self.shared.pipeline.borrow();
-        matches!(&*pipeline, Some(pipeline) if pipeline.node.is_replica)
-    }
-
-    pub fn is_up_in_cluster(&self) -> bool {
-        let pipeline = self.shared.pipeline.borrow();
-        matches!(&*pipeline, Some(pipeline) if pipeline.node.is_cluster)
+    /// Whether it is up, and `test` holds for its node.
+    pub fn is_up_and(&self, test: impl FnOnce(&NodeInfo) -> bool) -> bool {
+        let mut protocol = self.shared.protocol.borrow_mut();
+        protocol.as_mut().is_some_and(|it| test(&it.link().node))
     }
 
     pub fn has_been_down_for(&self, time: Duration) -> bool {
@@ -124,14 +136,14 @@ impl NodeConnection {
     }
 }
 
-impl Drop for NodeConnection {
+impl<S: SetUp> Drop for NodeConnection<S> {
     fn drop(&mut self) {
         self.task.abort();
         self.shared.disconnect();
     }
 }
 
-impl Shared {
+impl<S: SetUp> Shared<S> {
     /// The connection's task.
     async fn run(self: Rc<Self>) {
         let mut backoff = MIN_BACKOFF;
@@ -172,19 +184,22 @@ impl Shared {
         let dialer = &self.deployment.dialer;
         let connecting = async {
             let mut socket = dialer.dial(&self.address).await?;
-            let pipeline = set_up(&mut *socket, &self.address, &self.deployment)
-                .await
-                .map_err(|error| dialer.record_failure(&self.address, &error))?;
+            let set_up =
+                (self.set_up).set_up(&mut *socket, &self.address, &self.deployment, &self.wake);
+            let mut protocol =
+                (set_up.await).map_err(|error| dialer.record_failure(&self.address, &error))?;
             self.last_read_at.set(Instant::now());
-            self.deployment.record_reply(self.last_read_at.get());
-            // A Cluster has answered only once it has given a slot map.
-            if !pipeline.node.is_cluster {
-                self.deployment.mark_answered();
+            if S::SERVES_REQUESTS {
+                self.deployment.record_reply(self.last_read_at.get());
+                // A Cluster has answered only once it has given a slot map.
+                if !protocol.link().node.is_cluster {
+                    self.deployment.mark_answered();
+                }
+                self.deployment.on_connected(&self.address);
+                self.metrics.connections.inc();
+                tracing::debug!(node = %self.address, "connected to Redis");
             }
-            self.pipeline.replace(Some(pipeline));
-            self.deployment.on_connected(&self.address);
-            self.metrics.connections.inc();
-            tracing::debug!(node = %self.address, "connected to Redis");
+            self.protocol.replace(Some(protocol));
             Ok(socket)
         };
         let limit = CONNECT_TIMEOUT.max(self.deployment.timeout);
@@ -194,7 +209,7 @@ impl Shared {
     }
 
     fn disconnect(&self) {
-        if self.pipeline.take().is_some() {
+        if self.protocol.take().is_some() && S::SERVES_REQUESTS {
             self.deployment.on_disconnected(&self.address);
             self.metrics.connections.dec();
         }
@@ -232,17 +247,18 @@ impl Shared {
             // Each yield polls the sockets without sleeping, so requests that have just arrived
             // share this flush. It adds 9% to capacity on requests for 10 cached SKUs, and 8% on
             // requests for one uncached SKU.
+            let mut queued = 0;
             for _ in 0..MAX_YIELDS_BEFORE_FLUSH {
-                if self.pipeline()?.has_backlog() {
+                let before = std::mem::replace(&mut queued, self.protocol()?.on_wake());
+                if queued <= before {
                     break;
                 }
-                let queued = self.pipeline()?.queued();
                 yield_now().await;
-                if self.pipeline()?.queued() <= queued {
-                    break;
-                }
             }
-            let commands = self.pipeline()?.flush(&mut bytes, Instant::now());
+            let commands = self.protocol()?.flush(&mut bytes, Instant::now());
+            if commands == 0 {
+                continue;
+            }
             self.metrics.commands.inc_by(commands as u64);
             writer.write_all(&bytes).await?;
             writer.flush().await?;
@@ -260,9 +276,9 @@ impl Shared {
             ensure!(read > 0, "it closed the connection");
             let now = Instant::now();
             self.last_read_at.set(now);
-            let used = self.pipeline()?.receive(&mut scanner, &read_buf, now)?;
-            let events = std::mem::take(&mut self.pipeline()?.events);
-            if self.pipeline()?.has_backlog() {
+            let used = self.protocol()?.receive(&mut scanner, &read_buf, now)?;
+            let events = std::mem::take(&mut self.protocol()?.link().events);
+            if self.protocol()?.has_backlog() {
                 self.wake.notify_one();
             }
             read_buf.drain(..used);
@@ -284,15 +300,15 @@ impl Shared {
         let limit = self.deployment.timeout;
         loop {
             let now = Instant::now();
-            self.deployment.record_reply(self.last_read_at.get());
-            if let Some(cache) = &mut self.pipeline()?.cache {
-                cache.evict_expired(now);
+            if S::SERVES_REQUESTS {
+                self.deployment.record_reply(self.last_read_at.get());
             }
+            self.protocol()?.on_tick(now);
             if let Some(sent_at) = self.heartbeat_sent_at.get() {
                 let silent_since = sent_at.max(self.last_read_at.get());
                 ensure!(now < silent_since + limit, TimedOut(limit));
             } else {
-                self.pipeline()?.heartbeat();
+                self.protocol()?.link().heartbeat();
                 self.heartbeat_sent_at.set(Some(Instant::now()));
                 self.wake.notify_one();
             }
@@ -307,14 +323,15 @@ impl Shared {
             round_trips[0] = now - sent_at;
             self.round_trips.set(round_trips);
             self.metrics.round_trip.set(round_trips[0].as_secs_f64());
-            let min = &mut self.pipeline()?.min_round_trip;
+            let mut protocol = self.protocol()?;
+            let min = &mut protocol.link().min_round_trip;
             *min = Some(min.map_or(round_trips[0], |min| min.min(round_trips[0])));
         }
         Ok(())
     }
 
-    fn pipeline(&self) -> Result<RefMut<'_, Pipeline>> {
-        let pipeline = RefMut::filter_map(self.pipeline.borrow_mut(), Option::as_mut);
-        pipeline.ok().context("the connection was closed")
+    fn protocol(&self) -> Result<RefMut<'_, S::Protocol>> {
+        let protocol = RefMut::filter_map(self.protocol.borrow_mut(), Option::as_mut);
+        protocol.ok().context("the connection was closed")
     }
 }

@@ -2,8 +2,8 @@
 //! topology, which one task keeps current.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
@@ -12,9 +12,10 @@ use everyhop_redis::ErrorKind::{CommandDenied, Unauthenticated};
 use everyhop_redis::{Address, Dialer, Discovery, ErrorKind, Topology, call};
 use futures_util::future::select_ok;
 use service::hops::Hop;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
+use super::cache::{Cache, Lease};
 use super::cache_entry::CacheBudget;
 use super::commands::PROBE;
 
@@ -39,6 +40,9 @@ pub struct Deployment {
     pub read_from: ReadFrom,
     /// `None` when the cache is off.
     pub cache_budget: Option<Arc<CacheBudget>>,
+    /// Weak, so that a node's cache ends with the last worker's connection to it.
+    caches: Mutex<HashMap<Address, Weak<Lease>>>,
+    workers: AtomicUsize,
     pub topology: watch::Sender<Arc<Topology>>,
     refresh_requested: Arc<Notify>,
     has_answered: AtomicBool,
@@ -58,6 +62,8 @@ impl Deployment {
             timeout,
             read_from,
             cache_budget: (cache_size > 0).then(|| Arc::new(CacheBudget::new(cache_size))),
+            caches: Mutex::default(),
+            workers: AtomicUsize::new(1),
             topology: watch::Sender::new(Arc::new(topology)),
             refresh_requested: Arc::default(),
             has_answered: AtomicBool::new(false),
@@ -116,10 +122,35 @@ impl Deployment {
     }
 
     /// Keeps the topology current for as long as the deployment is in use.
-    pub fn start(self: &Arc<Self>) {
+    pub fn start(self: &Arc<Self>, workers: usize) {
+        self.workers.store(workers, Relaxed);
         let known = self.has_answered().then(|| self.topology());
         let discovery = Discovery::new(self.dialer.clone(), known.as_deref());
         tokio::task::spawn_local(refresh_topology(Arc::downgrade(self), discovery));
+    }
+
+    pub fn workers(&self) -> usize {
+        self.workers.load(Relaxed)
+    }
+
+    /// The node's cache, unless caching is off. `track` gets one that is new, with what completes
+    /// when its last lease has ended.
+    pub fn lease_cache(
+        &self,
+        node: &Address,
+        track: impl FnOnce(Arc<Cache>, oneshot::Receiver<()>),
+    ) -> Option<Arc<Lease>> {
+        let budget = self.cache_budget.as_ref()?;
+        let mut caches = lock(&self.caches);
+        caches.retain(|_, cache| cache.strong_count() > 0);
+        let existing = caches.get(node).and_then(Weak::upgrade);
+        Some(existing.unwrap_or_else(|| {
+            let cache = Arc::new(Cache::new(budget.clone(), Instant::now()));
+            let (lease, ended) = Lease::new(cache.clone());
+            caches.insert(node.clone(), Arc::downgrade(&lease));
+            track(cache, ended);
+            lease
+        }))
     }
 
     /// Each node that is read, and each other that discovery has reached.

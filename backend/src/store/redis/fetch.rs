@@ -128,7 +128,7 @@ impl Fetch {
         let shards = router.shards();
         for sku in skus {
             let shard = shards.of(request.query.sku(sku));
-            match shard.and_then(|shard| shard.choose_reader().schedule_flush()) {
+            match shard.and_then(|shard| shard.choose_reader().protocol_or_redial()) {
                 Some(mut pipeline) => pipeline.read(request, sku, priority)?,
                 None => request.buffer().retries.push((sku, Retry::Reroute)),
             }
@@ -177,7 +177,7 @@ impl Fetch {
                 router.deployment.request_topology_refresh();
                 return Err(StoreError::Unavailable);
             };
-            match connection.schedule_flush() {
+            match connection.protocol_or_redial() {
                 Some(_) if has_timed_out => return Err(StoreError::Unavailable),
                 Some(mut pipeline) => pipeline.retry(request, sku, &retry),
                 None if has_timed_out || connection.should_fail_fast(started_at) => {

@@ -1,4 +1,5 @@
-//! The cache's promise, checked against a model of Redis over seeded interleavings: an answer
+//! The cache's promise, checked against a model of Redis over seeded interleavings of
+//! several workers and their tracker: an answer
 //! reflects every write that was applied before its request arrived.
 
 use std::collections::VecDeque;
@@ -10,16 +11,22 @@ use everyhop_redis::{Address, Scanner};
 use fastrand::Rng;
 use inventory::format::split_key;
 
-use super::cache::{Cache, MAX_AGE};
+use super::cache::{Cache, Lease};
 use super::cache_entry::CacheBudget;
-use super::pipeline::{NodeInfo, Pipeline, RoleCheck};
+use super::cache_table::MAX_AGE;
+use super::link::{NodeInfo, Protocol, RoleCheck};
+use super::pipeline::Pipeline;
 use super::queue::Priority;
 use super::request::{PendingRequest, Retry};
+use super::tracker::Tracker;
 use crate::metrics::METRICS;
 use crate::query::Query;
 use crate::requester::Requester;
 
 const SKUS: usize = 3;
+const WORKERS: usize = 3;
+/// The tracker's connection follows the workers'.
+const TRACKER: usize = WORKERS;
 
 #[derive(Clone, Default)]
 struct Key {
@@ -41,8 +48,16 @@ struct Redis {
     is_cluster: bool,
     slot_map: u32,
     tracks_next: bool,
+    sockets: [Socket; WORKERS + 1],
+}
+
+#[derive(Default)]
+struct Socket {
     commands: VecDeque<Vec<Vec<u8>>>,
     output: VecDeque<u8>,
+    /// What the backend has read and not yet used.
+    input: Vec<u8>,
+    scanner: Scanner,
 }
 
 impl Key {
@@ -53,21 +68,25 @@ impl Key {
 }
 
 impl Redis {
-    fn execute(&mut self) {
-        let Some(command) = self.commands.pop_front() else {
+    fn execute(&mut self, socket: usize) {
+        let Some(command) = self.sockets[socket].commands.pop_front() else {
             return;
         };
         let words: Vec<&[u8]> = command.iter().map(Vec::as_slice).collect();
-        let is_tracking = std::mem::take(&mut self.tracks_next);
+        let is_tracking = socket == TRACKER && std::mem::take(&mut self.tracks_next);
         let reply = match words[..] {
             [b"CLIENT", ..] => {
                 self.tracks_next = true;
                 "+OK\r\n".to_owned()
             }
-            [b"CLUSTER", ..] => format!("*1\r\n:{}\r\n", self.slot_map),
+            [b"CLUSTER", ..] => self.slots(),
             _ => self.execute_on_key(&words, is_tracking),
         };
-        self.output.extend(reply.bytes());
+        self.sockets[socket].output.extend(reply.bytes());
+    }
+
+    fn slots(&self) -> String {
+        format!("*1\r\n:{}\r\n", self.slot_map)
     }
 
     fn execute_on_key(&mut self, words: &[&[u8]], is_tracking: bool) -> String {
@@ -137,7 +156,9 @@ impl Redis {
                     key.is_tracked = false;
                     key.change(now);
                 }
-                self.output.extend(b">2\r\n$10\r\ninvalidate\r\n_\r\n");
+                self.sockets[TRACKER]
+                    .output
+                    .extend(b">2\r\n$10\r\ninvalidate\r\n_\r\n");
             }
             kind => {
                 key.exists = kind != 5;
@@ -151,13 +172,24 @@ impl Redis {
 
     fn invalidate(&mut self, sku: usize) {
         if std::mem::take(&mut self.keys[sku].is_tracked) {
-            self.output.extend(
+            self.sockets[TRACKER].output.extend(
                 format!(">2\r\n$10\r\ninvalidate\r\n*1\r\n$12\r\n{{sku:{sku}}}:full\r\n").bytes(),
             );
         }
     }
 
-    fn accept(&mut self, mut bytes: &[u8]) {
+    fn disconnect_tracker(&mut self) {
+        self.keys.iter_mut().for_each(|key| key.is_tracked = false);
+        self.tracks_next = false;
+        self.sockets[TRACKER] = Socket::default();
+    }
+}
+
+impl Socket {
+    fn flush(&mut self, from: &mut impl Protocol, now: Instant) {
+        let mut written = Vec::new();
+        from.flush(&mut written, now);
+        let mut bytes = &written[..];
         let mut scanner = Scanner::default();
         while let Some(command) = scanner.scan(bytes).unwrap() {
             self.commands
@@ -166,126 +198,134 @@ impl Redis {
         }
     }
 
-    fn disconnect(&mut self) {
-        self.keys.iter_mut().for_each(|key| key.is_tracked = false);
-        self.tracks_next = false;
-        self.commands.clear();
-        self.output.clear();
+    fn deliver(&mut self, bytes: usize, to: &mut impl Protocol, now: Instant) {
+        self.input
+            .extend(self.output.drain(..bytes.min(self.output.len())));
+        let used = to.receive(&mut self.scanner, &self.input, now).unwrap();
+        self.input.drain(..used);
     }
+}
+
+/// A request, and the oldest version that its answer may have.
+type Request = (Rc<PendingRequest>, u32);
+
+fn begin_request(rng: &mut Rng, redis: &Redis, pipeline: &mut Pipeline, now: Instant) -> Request {
+    let sku = rng.usize(..SKUS);
+    let form = format!("sku={sku}{}", if rng.bool() { "&location=L" } else { "" });
+    let query = Query::parse(None, &[form.as_bytes()]).unwrap();
+    let request = PendingRequest::new(0, query, &Requester::new());
+    request.allowance.begin_round(1, Some(100));
+    request.buffer().begin_round();
+    pipeline.read(&request, 0, Priority::Waiting).unwrap();
+    let due = redis.keys[sku].due.iter().filter(|(_, due)| *due <= now);
+    (request, due.map(|(version, _)| *version).max().unwrap_or(0))
+}
+
+/// Returns whether the request has ended.
+fn wake_request((request, oldest): &Request, pipeline: &mut Pipeline, seed: u64) -> bool {
+    if request.buffer().outstanding > 0 {
+        return false;
+    }
+    let retry = request.buffer().retries.pop();
+    match retry {
+        Some((_, Retry::Moved(_))) => return true,
+        Some((sku, retry)) => {
+            pipeline.retry(request, sku, &retry);
+            return false;
+        }
+        None => {}
+    }
+    let (records, _) = request.buffer().take_records(&request.query);
+    if let Some([b'{', digits @ .., b'}']) = records.last_chunk::<8>() {
+        let version: u32 = str::from_utf8(digits).unwrap().parse().unwrap();
+        assert!(
+            version >= *oldest,
+            "seed {seed}: version {version} after {oldest}"
+        );
+    }
+    true
 }
 
 /// Runs one history, and returns how many requests were answered.
 fn run(seed: u64) -> usize {
     let mut rng = Rng::with_seed(seed);
     let mut now = Instant::now();
-    let is_cluster = seed.is_multiple_of(2);
-    let budget = Arc::new(CacheBudget::new(1 << 20));
-    let connect = |now| {
-        let address = Address::Tcp {
+    let mut redis = Redis {
+        is_cluster: seed.is_multiple_of(2),
+        ..Redis::default()
+    };
+    let node = NodeInfo {
+        address: Address::Tcp {
             host: "model".into(),
             port: 1,
-        };
-        let node = NodeInfo {
-            address,
-            is_cluster,
-            is_replica: false,
-            speaks_resp3: true,
-            reads_per_fence: 0,
-            role_check: RoleCheck::Never,
-        };
+        },
+        is_cluster: redis.is_cluster,
+        is_replica: false,
+        speaks_resp3: true,
+        reads_per_fence: 0,
+        role_check: RoleCheck::Never,
+    };
+    let budget = Arc::new(CacheBudget::new(1 << 20));
+    let cache = Arc::new(Cache::new(budget.clone(), now));
+    let (lease, _) = Lease::new(cache.clone());
+    let timeout = Duration::from_secs(3600);
+    let connect = |now| {
         Pipeline::new(
-            node,
-            Some(Cache::new(budget.clone(), now)),
-            Duration::from_secs(3600),
+            node.clone(),
+            Some(lease.clone()),
+            Arc::default(),
+            timeout,
             now,
         )
     };
-    let mut redis = Redis {
-        is_cluster,
-        ..Redis::default()
-    };
-    let mut pipeline = connect(now);
-    let mut scanner = Scanner::default();
-    let mut input = Vec::new();
+    let mut pipelines = [now; WORKERS].map(connect);
+    let mut tracker = None;
+    let mut requests: [Vec<Request>; WORKERS] = Default::default();
     // Entries expire only in a history with few enough changes.
     let change_rarity = rng.choice([1, 4, 10]).unwrap();
-    let mut requests: Vec<(Rc<PendingRequest>, u32)> = Vec::new();
-    let requester = Requester::new();
     let mut answered = 0;
-    for step in 0..4000 {
-        match rng.u16(..1000) {
-            0..120 => {
-                let sku = rng.usize(..SKUS);
-                let form = format!("sku={sku}{}", if rng.bool() { "&location=L" } else { "" });
-                let request = PendingRequest::new(
-                    0,
-                    Query::parse(None, &[form.as_bytes()]).unwrap(),
-                    &requester,
-                );
-                request.allowance.begin_round(1, Some(100));
-                request.buffer().begin_round();
-                let due = redis.keys[sku].due.iter().filter(|(_, due)| *due <= now);
-                pipeline.read(&request, 0, Priority::Waiting).unwrap();
-                requests.push((request, due.map(|(version, _)| *version).max().unwrap_or(0)));
+    for _ in 0..5000 {
+        let worker = rng.usize(..WORKERS);
+        let pipeline = &mut pipelines[worker];
+        match (rng.u16(..1400), &mut tracker) {
+            (0..120, _) => requests[worker].push(begin_request(&mut rng, &redis, pipeline, now)),
+            (120..250, _) => redis.sockets[worker].flush(pipeline, now),
+            (250..370, _) => redis.execute(worker),
+            (370..550, _) => redis.sockets[worker].deliver(rng.usize(..60), pipeline, now),
+            (550..650, _) => _ = pipeline.on_wake(),
+            (650..740, Some(tracker)) => redis.sockets[TRACKER].flush(tracker, now),
+            (740..960, Some(_)) => redis.execute(TRACKER),
+            (960..1160, Some(tracker)) => {
+                redis.sockets[TRACKER].deliver(rng.usize(..60), tracker, now)
             }
-            120..250 => {
-                let mut bytes = Vec::new();
-                pipeline.flush(&mut bytes, now);
-                redis.accept(&bytes);
+            (650..700, None) => {
+                let wake = Some(Arc::default());
+                redis.disconnect_tracker();
+                tracker = Some(Tracker::new(
+                    node.clone(),
+                    cache.clone(),
+                    wake,
+                    redis.slots().into(),
+                ));
             }
-            250..550 => redis.execute(),
-            550..800 => {
-                input.extend(
-                    redis
-                        .output
-                        .drain(..rng.usize(..60).min(redis.output.len())),
-                );
-                let used = pipeline.receive(&mut scanner, &input, now).unwrap();
-                input.drain(..used);
-            }
-            800..830 if rng.u8(..change_rarity) == 0 => redis.change(&mut rng, now),
-            830..850 => {
+            (1160..1190, _) if rng.u8(..change_rarity) == 0 => redis.change(&mut rng, now),
+            (1190..1210, tracker) => {
                 now += Duration::from_millis(rng.choice([10, 90, 400, 1100]).unwrap());
-                pipeline.cache.as_mut().unwrap().evict_expired(now);
+                tracker.iter_mut().for_each(|tracker| tracker.on_tick(now));
             }
-            850 => {
-                pipeline = connect(now);
-                redis.disconnect();
-                scanner = Scanner::default();
-                input.clear();
+            (1210, _) => {
+                *pipeline = connect(now);
+                redis.sockets[worker] = Socket::default();
             }
+            (1211, tracker) => *tracker = None,
             // A request may wake long after its replies, when much has changed.
-            _ => requests.retain_mut(|(request, oldest)| {
-                if request.buffer().outstanding > 0 {
-                    return true;
-                }
-                let retry = request.buffer().retries.pop();
-                match retry {
-                    Some((_, Retry::Moved(_))) => return false,
-                    Some((sku, retry)) => {
-                        pipeline.retry(request, sku, &retry);
-                        return true;
-                    }
-                    None => {}
-                }
-                if let Some([b'{', digits @ .., b'}']) = request
-                    .buffer()
-                    .take_records(&request.query)
-                    .0
-                    .last_chunk::<8>()
-                {
-                    let version: u32 = str::from_utf8(digits).unwrap().parse().unwrap();
-                    assert!(
-                        version >= *oldest,
-                        "seed {seed}, step {step}: version {version} after {oldest}"
-                    );
-                }
-                answered += 1;
-                false
-            }),
+            _ => {
+                let ended = requests[worker].extract_if(.., |it| wake_request(it, pipeline, seed));
+                answered += ended.count();
+            }
         }
     }
-    drop((pipeline, requests));
+    drop((pipelines, tracker, requests, redis));
     assert_eq!(budget.used(), 0, "seed {seed}");
     answered
 }

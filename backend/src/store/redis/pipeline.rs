@@ -1,18 +1,21 @@
-//! The protocol state of one Redis connection: the commands to send, and the replies that are due.
-//! It does no I/O. This file decides what is sent, and `replies.rs` acts on what comes back.
+//! A worker's reads from one node: those that wait, and those whose replies or fences are due. It
+//! does no I/O. This file decides what is sent, and `replies.rs` acts on what comes back.
 
 use std::collections::VecDeque;
-use std::mem::swap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use everyhop_redis::Address;
+use tokio::sync::Notify;
 
-use super::cache::{Cache, PREFETCH_KEYS, Plan};
+use super::cache::{Cache, FenceId, Lease};
 use super::cache_entry::Entry;
+use super::cache_table::{Lookup, PREFETCH_KEYS, Table};
 use super::commands;
+use super::link::{Link, NodeInfo};
 use super::queue::{Priority, Queue};
 use super::read::{Path, Read, Width};
+use super::records::Records;
 use super::request::{PendingRequest, Retry, Stage};
 use super::wide_skus::{WIDE_BYTES, WideSkus};
 use crate::metrics::METRICS;
@@ -23,117 +26,53 @@ use crate::store::error::StoreError;
 /// The windows of the two queues. A narrow read waits behind no more wide ones than fill theirs.
 const MAX_NARROW_WINDOW: usize = 4 << 20;
 const MAX_WIDE_WINDOW: usize = 1 << 20;
-/// What a read counts for in a window while its size is unknown, or known only not to be wide.
+/// What a read counts for in a window while its size is unknown.
 const UNKNOWN_BYTES: usize = WIDE_BYTES / 2;
-const NARROW_BYTES: usize = 2 << 10;
 /// A command costs Redis and the worker about as much as this many bytes of a reply.
 const COMMAND_BYTES: usize = 256;
-/// Sending this much of a slot map costs a node about as much as one read.
-const SLOT_MAP_BYTES_PER_READ: usize = 1024;
-
-/// What a node said of itself when the connection was set up.
-#[derive(Clone, Debug)]
-pub struct NodeInfo {
-    pub address: Address,
-    pub is_cluster: bool,
-    pub is_replica: bool,
-    pub speaks_resp3: bool,
-    /// How many reads cost the node as much as a fence, however short its slot map.
-    pub reads_per_fence: usize,
-    pub role_check: RoleCheck,
-}
-
-/// When to ask a node for its role. A standalone primary that was demoted and a replica that has
-/// lost its primary both still answer reads, with old data or none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RoleCheck {
-    /// For a Cluster primary, which redirects once it is demoted, and a node that will not say.
-    Never,
-    /// For a standalone primary that has no replica to fail over to.
-    EachHeartbeat,
-    /// This command goes ahead of the reads, so that a change closes the connection first.
-    EachFlush(&'static [u8]),
-}
 
 pub struct Pipeline {
-    pub node: NodeInfo,
-    pub cache: Option<Cache>,
+    pub link: Link<Command>,
+    pub cache: Option<Arc<Lease>>,
+    /// Wakes this connection's task when a fence has returned.
+    wake: Arc<Notify>,
     pub wide_skus: WideSkus,
     /// The reads that have not been sent, for each [`Width`].
     queues: [Queue<Read>; 2],
-    /// The shortest that a heartbeat has taken, which is that of an idle link.
-    pub min_round_trip: Option<Duration>,
-    /// The commands of the next flush.
-    write_buf: Vec<u8>,
-    /// One for each command that has no reply yet, oldest first.
-    pub expected: VecDeque<Expected>,
-    /// How many of `expected` have been flushed.
-    pub flushed: usize,
-    /// The reads that found a cache entry, oldest first.
-    pub awaiting_fence: VecDeque<(Read, Rc<Entry>)>,
-    /// The last reply to `CLUSTER SLOTS`.
-    pub slot_map: Vec<u8>,
-    pub events: Events,
+    /// The reads of this flush that want a fill.
+    to_fill: Vec<Read>,
+    /// The reads that have a cache entry, oldest first.
+    pub awaiting_fence: VecDeque<(Read, Arc<Entry>)>,
+    /// Each fence that is awaited, and by how many of `awaiting_fence`.
+    pub fences: VecDeque<(FenceId, usize)>,
     pub error_logged_at: Option<Instant>,
 }
 
-/// What replies have shown that concerns the connection's task, which takes it after each read.
-#[derive(Default)]
-pub struct Events {
-    pub errors: u64,
-    pub got_heartbeat: bool,
-    pub is_topology_stale: bool,
-}
-
-/// The command that a reply answers.
-pub enum Expected {
-    /// `HVALS` or `HMGET`, without the cache.
+pub enum Command {
+    /// `HVALS` or `HMGET`.
     Direct(Read),
     Asking,
-    /// The three commands of a fill: `CLIENT CACHING`, `HGETALL` and `PTTL`.
-    FillTracking(Rc<Entry>),
-    FillRecords(Read, Rc<Entry>),
-    FillTtl(Rc<Entry>),
-    /// The fence for this many of [`Pipeline::awaiting_fence`].
-    Fence(usize),
-    RoleCheck,
-    Heartbeat,
-}
-
-impl NodeInfo {
-    /// The command that checks an idle connection. In a Cluster it names no key, since a node
-    /// redirects a read of a key that it does not own.
-    pub fn heartbeat(&self) -> &'static [u8] {
-        match (self.is_cluster, self.speaks_resp3) {
-            (false, _) => commands::PROBE,
-            (true, true) => commands::HELLO,
-            (true, false) => commands::PING,
-        }
-    }
 }
 
 impl Pipeline {
-    pub fn new(node: NodeInfo, cache: Option<Cache>, timeout: Duration, now: Instant) -> Self {
-        let mut pipeline = Self {
-            node,
+    pub fn new(
+        node: NodeInfo,
+        cache: Option<Arc<Lease>>,
+        wake: Arc<Notify>,
+        timeout: Duration,
+        now: Instant,
+    ) -> Self {
+        Self {
+            link: Link::new(node),
             cache,
+            wake,
             wide_skus: WideSkus::default(),
             queues: [MAX_NARROW_WINDOW, MAX_WIDE_WINDOW].map(|max| Queue::new(timeout, max, now)),
-            min_round_trip: None,
-            write_buf: Vec::new(),
-            expected: VecDeque::new(),
-            flushed: 0,
+            to_fill: Vec::new(),
             awaiting_fence: VecDeque::new(),
-            slot_map: Vec::new(),
-            events: Events::default(),
+            fences: VecDeque::new(),
             error_logged_at: None,
-        };
-        if pipeline.node.is_cluster && pipeline.cache.is_some() {
-            // Later fences are compared with this first slot map.
-            pipeline.check_role();
-            pipeline.push(commands::CLUSTER_SLOTS, Expected::Fence(0));
         }
-        pipeline
     }
 
     /// How many reads have not been sent.
@@ -144,11 +83,6 @@ impl Pipeline {
     /// Whether the last flush left reads behind.
     pub fn has_backlog(&self) -> bool {
         self.queues.iter().any(Queue::has_backlog)
-    }
-
-    #[inline]
-    pub fn needs_flush(&self) -> bool {
-        self.queues.iter().any(Queue::can_pop) || !self.write_buf.is_empty()
     }
 
     /// Reads a SKU through the cache, if there is one. It refuses a new request that would wait too long.
@@ -162,7 +96,7 @@ impl Pipeline {
         let read = self.new_read(request, sku, Path::Cached);
         let queue = &self.queues[read.width as usize];
         let is_new = priority == Priority::Waiting && request.stage.get() == Stage::Refusable;
-        if is_new && starts_turn(queue, &read, priority) && !queue.admits() {
+        if queue.has_backlog() && is_new && starts_turn(queue, &read, priority) && !queue.admits() {
             return Err(StoreError::Overloaded);
         }
         self.enqueue(read, priority);
@@ -178,52 +112,36 @@ impl Pipeline {
         self.enqueue(self.new_read(request, sku, path), Priority::Resumed);
     }
 
-    /// Call it when a read that was sent has its reply.
+    /// Call it when a read that was sent has its reply or its fence.
     #[inline]
     pub fn on_delivered(&mut self, read: &Read) {
         self.queues[read.width as usize].on_delivered(read.cost as usize + COMMAND_BYTES);
     }
 
-    /// Asks whether the node is alive and still has the same role.
-    pub fn heartbeat(&mut self) {
-        self.check_role();
-        if self.node.role_check == RoleCheck::EachHeartbeat {
-            self.push(commands::ROLE, Expected::RoleCheck);
-        }
-        self.push(self.node.heartbeat(), Expected::Heartbeat);
-    }
-
-    /// Swaps the commands for the reads that the windows admit, and one fence for all of them, into
-    /// the empty `bytes`. Returns the number of commands.
-    pub fn flush(&mut self, bytes: &mut Vec<u8>, now: Instant) -> usize {
+    /// Sends the reads that the windows admit, and orders one fence for those that use the cache.
+    pub fn send_queued(&mut self, now: Instant) {
         let already_awaiting = self.awaiting_fence.len();
-        let fence_cost = self.node.reads_per_fence + self.slot_map.len() / SLOT_MAP_BYTES_PER_READ;
-        let path = match self.cache.is_some() && self.queued() >= fence_cost {
-            true => Path::Cached,
-            false => Path::Direct,
-        };
-        if self.needs_flush() {
-            self.check_role();
-        }
-        let misses =
-            self.send_queue(Width::Narrow, path, now) + self.send_queue(Width::Wide, path, now);
-
-        let reads = self.awaiting_fence.len() - already_awaiting;
-        if let Some((read, _)) = self.awaiting_fence.get(already_awaiting) {
-            // The slot map shows a slot that has moved. A key makes a Redis proxy pass the fence on.
-            match self.node.is_cluster {
-                true => self.write_buf.extend_from_slice(commands::CLUSTER_SLOTS),
-                false => commands::ttl(&mut self.write_buf, &read.request.query, read.sku),
+        let cache = self.cache.clone();
+        let cache = cache.filter(|cache| cache.is_worth_a_fence(self.queued()));
+        let round_trip = self.link.min_round_trip.unwrap_or_default();
+        for width in [Width::Narrow, Width::Wide] {
+            while self.queues[width as usize].can_pop() {
+                // Other workers wait for the table only as long as a few lookups take.
+                let table = cache.as_ref().map(|cache| cache.table());
+                self.send_some(width, table.as_deref(), now);
             }
-            self.expected.push_back(Expected::Fence(reads));
+            self.queues[width as usize].end_flush(now, round_trip);
         }
-        if misses > 0 && self.cache.is_some() {
-            METRICS.cache_misses.inc_by(misses);
+        let Some(cache) = cache else {
+            return;
+        };
+        if !self.to_fill.is_empty() {
+            self.order_fills(&cache, now);
         }
-        swap(&mut self.write_buf, bytes);
-        let commands = self.expected.len() - self.flushed;
-        self.flushed = self.expected.len();
-        commands
+        if let Some((_, entry)) = self.awaiting_fence.get(already_awaiting) {
+            let fence = cache.order_fence(entry, &self.wake);
+            (self.fences).push_back((fence, self.awaiting_fence.len() - already_awaiting));
+        }
     }
 
     #[inline]
@@ -241,141 +159,133 @@ impl Pipeline {
         }
     }
 
+    /// The task runs after the other requests that are ready, so their reads share one flush.
     #[inline]
     fn enqueue(&mut self, read: Read, priority: Priority) {
         read.request.buffer().outstanding += 1;
         read.request.queued.update(|queued| queued + 1);
         let queue = &mut self.queues[read.width as usize];
+        if queue.len() == 0 {
+            self.wake.notify_one();
+        }
         let starts_turn = starts_turn(queue, &read, priority);
         queue.push(read, priority, starts_turn);
     }
 
-    /// Sends what one window admits, and returns how many reads missed the cache. `path` says
-    /// whether this flush uses the cache.
-    fn send_queue(&mut self, width: Width, path: Path, now: Instant) -> u64 {
-        let mut misses = 0;
-        for count in 0.. {
+    fn send_some(&mut self, width: Width, table: Option<&Table>, now: Instant) {
+        if let Some(table) = table {
+            table.prefetch(self.queues[width as usize].iter().map(Read::key));
+        }
+        for _ in 0..PREFETCH_KEYS {
             let queue = &mut self.queues[width as usize];
-            if let Some(cache) = &self.cache
-                && count % PREFETCH_KEYS == 0
-                && path == Path::Cached
-                && queue.can_pop()
-            {
-                cache.prefetch(queue.iter().map(Read::key));
-            }
             let Some((read, starts_turn)) = queue.pop() else {
-                break;
+                return;
             };
-            let request = &read.request;
-            request.queued.update(|queued| queued - 1);
+            read.request.queued.update(|queued| queued - 1);
             if starts_turn {
                 begin_turn(queue, &read, now);
             }
-            if request.stage.get() != Stage::Abandoned {
-                misses += u64::from(self.send(read, path, now));
+            match table {
+                _ if read.request.stage.get() == Stage::Abandoned => {}
+                _ if read.request.allowance.is_spent() => read.defer(),
+                Some(table) if read.path == Path::Cached => {
+                    self.send(table.lookup(read.key(), now), read)
+                }
+                _ => self.send(Lookup::Cold, read),
             }
         }
-        self.queues[width as usize].end_flush(now, self.min_round_trip.unwrap_or_default());
-        misses
     }
 
-    /// Looks a read up in the cache, asks Redis for it, or defers it. Returns whether it was a miss.
+    /// Uses the cache's entry, orders a fill, reads directly, or defers the read.
     #[inline]
-    fn send(&mut self, mut read: Read, path: Path, now: Instant) -> bool {
+    fn send(&mut self, mut lookup: Lookup, mut read: Read) {
         let PendingRequest {
             query, allowance, ..
         } = &*read.request;
-        if allowance.is_spent() {
-            read.defer();
-            return false;
-        }
         // A fill fetches every location, and a read of a few has not shown how many there are.
-        let may_fill = || !query.is_filtered() || allowance.take_sample(read.sku);
-        let plan = match (&mut self.cache, path, read.path) {
-            (Some(cache), Path::Cached, Path::Cached) => cache.plan(query, read.sku, now, may_fill),
-            _ => Plan::Direct,
-        };
-        let cost = match self.expected_bytes(&read, &plan) {
+        if matches!(lookup, Lookup::Hot { bytes: None })
+            && query.is_filtered()
+            && !allowance.take_sample(read.sku)
+        {
+            lookup = Lookup::Cold;
+        }
+        let cost = match self.expected_bytes(&read, &lookup) {
             Some(bytes) => {
                 allowance.spend(bytes);
                 bytes
             }
-            None if allowance.take_sample(read.sku) => UNKNOWN_BYTES,
-            None => {
-                read.defer();
-                return false;
-            }
+            None if query.is_filtered() || allowance.take_sample(read.sku) => UNKNOWN_BYTES,
+            None => return read.defer(),
         };
         read.cost = cost as u32;
         self.queues[read.width as usize].on_sent(cost + COMMAND_BYTES);
-        let is_miss = read.path == Path::Cached && !matches!(plan, Plan::Fence(_));
-        self.follow(plan, read);
-        is_miss
+        match lookup {
+            Lookup::Fresh(entry) => {
+                read.log(
+                    &self.link.node.address,
+                    "cache entry found; waiting for a fence",
+                );
+                entry.count_served(query);
+                self.awaiting_fence.push_back((read, entry));
+            }
+            Lookup::Hot { .. } => self.to_fill.push(read),
+            Lookup::Cold => self.send_direct(read),
+        }
     }
 
     /// `None` if the reply may be of any size.
     #[inline]
-    fn expected_bytes(&self, read: &Read, plan: &Plan) -> Option<usize> {
+    fn expected_bytes(&self, read: &Read, lookup: &Lookup) -> Option<usize> {
+        let is_filtered = read.request.query.is_filtered();
         let estimate = read.request.allowance.bytes_per_sku();
         let wide = || self.wide_skus.size_of(|| read.key());
-        match plan {
-            // The SKU has been read before, or is a sample.
-            Plan::Fill(_) => wide().or(Some(NARROW_BYTES)),
-            _ if read.request.query.is_filtered() => estimate,
-            Plan::Fence(entry) => match entry.records() {
-                Some(records) => Some(records.heap_bytes()),
-                None => wide().or(Some(NARROW_BYTES)),
-            },
-            Plan::Direct => wide().or(estimate),
+        match lookup {
+            Lookup::Hot { bytes } => bytes.or_else(wide).or(estimate.filter(|_| !is_filtered)),
+            _ if is_filtered => estimate,
+            Lookup::Fresh(entry) => {
+                let bytes = entry.records().map(Records::heap_bytes);
+                // Its fill has been ordered, and costs Redis nothing more.
+                bytes.or_else(wide).or(estimate).or(Some(0))
+            }
+            Lookup::Cold => wide().or(estimate),
         }
     }
 
-    fn check_role(&mut self) {
-        if let RoleCheck::EachFlush(command) = self.node.role_check
-            && self.write_buf.is_empty()
-        {
-            self.push(command, Expected::RoleCheck);
+    fn send_direct(&mut self, read: Read) {
+        let request = read.request.clone();
+        let sku = read.sku;
+        let node = &self.link.node.address;
+        if read.path == Path::Cached && self.cache.as_ref().is_some_and(|cache| cache.is_on()) {
+            read.log(node, "cache miss");
+            METRICS.cache_misses.inc();
         }
+        match request.query.is_filtered() {
+            true => read.log(node, "sending HMGET"),
+            false => read.log(node, "sending HVALS"),
+        }
+        if read.path == Path::Asking {
+            (self.link.push(Command::Asking)).extend_from_slice(commands::ASKING);
+        }
+        commands::read(self.link.push(Command::Direct(read)), &request.query, sku);
     }
 
-    #[inline]
-    fn follow(&mut self, plan: Plan, read: Read) {
-        let node = &self.node.address;
-        let query = &read.request.query;
-        match plan {
-            Plan::Fence(entry) => {
-                read.log(node, "cache entry found; waiting for a fence");
+    fn order_fills(&mut self, cache: &Cache, now: Instant) {
+        let node = &self.link.node.address;
+        cache.order_fills(
+            self.to_fill.drain(..),
+            Read::key,
+            now,
+            |mut read, entry, is_new| {
+                if is_new {
+                    read.log(node, "cache miss; sending HGETALL to fill it");
+                    read.path = Path::Filling;
+                } else {
+                    read.log(node, "cache entry found; waiting for a fence");
+                    entry.count_served(&read.request.query);
+                }
                 self.awaiting_fence.push_back((read, entry));
-            }
-            Plan::Fill(entry) => {
-                read.log(node, "cache miss; sending HGETALL to fill it");
-                commands::fill(&mut self.write_buf, query, read.sku);
-                self.expected.extend([
-                    Expected::FillTracking(entry.clone()),
-                    Expected::FillRecords(read, entry.clone()),
-                    Expected::FillTtl(entry),
-                ]);
-            }
-            Plan::Direct => {
-                if self.cache.is_some() && read.path == Path::Cached {
-                    read.log(node, "cache miss");
-                }
-                match query.is_filtered() {
-                    true => read.log(node, "sending HMGET"),
-                    false => read.log(node, "sending HVALS"),
-                }
-                if read.path == Path::Asking {
-                    self.push(commands::ASKING, Expected::Asking);
-                }
-                commands::read(&mut self.write_buf, query, read.sku);
-                self.expected.push_back(Expected::Direct(read));
-            }
-        }
-    }
-
-    fn push(&mut self, command: &[u8], expected: Expected) {
-        self.write_buf.extend_from_slice(command);
-        self.expected.push_back(expected);
+            },
+        );
     }
 }
 
@@ -402,9 +312,9 @@ fn begin_turn(queue: &Queue<Read>, read: &Read, now: Instant) {
 /// Reads are safe to repeat, so those without a reply go back to their requests to be routed again.
 impl Drop for Pipeline {
     fn drop(&mut self) {
-        let sent = self.expected.iter().filter_map(|expected| match expected {
-            Expected::Direct(read) | Expected::FillRecords(read, _) => Some(read),
-            _ => None,
+        let sent = self.link.unanswered().filter_map(|command| match command {
+            Command::Direct(read) => Some(read),
+            Command::Asking => None,
         });
         let awaiting_fence = self.awaiting_fence.iter().map(|(read, _)| read);
         let queued = self.queues.iter().flat_map(Queue::iter);

@@ -101,7 +101,8 @@ impl<T> Queue<T> {
     }
 
     pub fn can_pop(&self) -> bool {
-        self.len() > 0 && self.in_flight < self.window
+        let next = self.resumed.front().or(self.waiting.front());
+        next.is_some_and(|&(_, starts_turn)| !starts_turn || self.in_flight < self.window)
     }
 
     /// In the order in which they will leave.

@@ -22,6 +22,8 @@ pub struct Read {
 pub enum Path {
     /// Through the cache, if there is one.
     Cached,
+    /// It has ordered a fill, whose records serve it even if they cannot be kept.
+    Filling,
     Direct,
     /// Direct, after `ASKING`.
     Asking,

@@ -97,6 +97,12 @@ impl Records {
     }
 }
 
+/// Values are not parsed. This only keeps an empty or bare one from breaking the JSON array.
+#[inline]
+pub fn is_record(value: &[u8]) -> bool {
+    matches!(value, [b'{', .., b'}']) || matches!(value.trim_ascii(), [b'{', .., b'}'])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

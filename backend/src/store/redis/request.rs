@@ -4,6 +4,7 @@
 use std::cell::{Cell, RefCell, RefMut};
 use std::mem::take;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -66,7 +67,7 @@ pub struct ReplyBuffer {
     /// The size past which `records` takes no more.
     max_bytes: usize,
     reservation: Reservation,
-    hits: Vec<Rc<Entry>>,
+    hits: Vec<Arc<Entry>>,
     /// About what `hits` will add to the chunk.
     hit_bytes: usize,
     /// How many SKUs had arrived when the round began.
@@ -150,7 +151,7 @@ impl ReplyBuffer {
 
     /// The request copies the entry later, so that the bytes are still in the CPU's cache when they
     /// are encrypted.
-    pub fn push_hit(&mut self, entry: Rc<Entry>, bytes: usize) {
+    pub fn push_hit(&mut self, entry: Arc<Entry>, bytes: usize) {
         self.hit_bytes += bytes;
         self.hits.reserve(self.outstanding);
         self.hits.push(entry);

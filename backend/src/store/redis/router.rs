@@ -14,17 +14,20 @@ use tokio::time::{sleep, timeout};
 use super::connection::{HEARTBEAT_INTERVAL, NodeConnection};
 use super::deployment::{Deployment, ReadFrom};
 use super::request::PendingRequest;
+use super::setup::ForReads;
 
 const DEADLINE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const CONNECTED_CHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// A node that only a redirect has named is forgotten once it has been down for this long.
 const REDIRECT_TARGET_TIMEOUT: Duration = Duration::from_secs(5);
 
+pub(super) type Connection = NodeConnection<ForReads>;
+
 pub struct Router {
     pub deployment: Arc<Deployment>,
     shards: RefCell<ShardMap>,
     /// Those of `shards`, and any that a redirect has named since the topology changed.
-    connections: RefCell<HashMap<Address, Rc<NodeConnection>>>,
+    connections: RefCell<HashMap<Address, Rc<Connection>>>,
     /// The requests with a batch in flight. One timer serves them all, since a timer for each would
     /// cost a system call whenever the worker was idle.
     waiting: RefCell<Vec<Weak<PendingRequest>>>,
@@ -38,7 +41,7 @@ pub struct ShardMap {
 
 /// The nodes of one shard that may be read, primary first.
 pub struct ShardNodes {
-    connections: Vec<Rc<NodeConnection>>,
+    connections: Vec<Rc<Connection>>,
     nearest: Cell<usize>,
 }
 
@@ -74,8 +77,9 @@ impl Router {
     }
 
     /// Returns the connection to a node, which is opened if there is none.
-    pub(super) fn connect(&self, address: &Address) -> Rc<NodeConnection> {
-        let open = || NodeConnection::open(address.clone(), self.deployment.clone()).into();
+    pub(super) fn connect(&self, address: &Address) -> Rc<Connection> {
+        let open =
+            || NodeConnection::open(ForReads, address.clone(), self.deployment.clone()).into();
         let mut connections = self.connections.borrow_mut();
         Rc::clone(connections.entry(address.clone()).or_insert_with(open))
     }
@@ -145,7 +149,7 @@ impl Router {
 }
 
 /// Apart from [`Router::connections`], only a [`ShardNodes`] keeps a reference.
-fn is_in_shard(connection: &Rc<NodeConnection>) -> bool {
+fn is_in_shard(connection: &Rc<Connection>) -> bool {
     Rc::strong_count(connection) > 1
 }
 
@@ -159,18 +163,18 @@ impl ShardMap {
     /// A Cluster's seed is not enough, though it passes for a standalone primary until discovery ends.
     fn is_connected(&self) -> bool {
         let mut readers = self.shards.iter().map(ShardNodes::choose_reader);
-        readers.all(|node| node.is_up() && node.is_up_in_cluster() == self.topology.is_cluster())
+        readers.all(|reader| reader.is_up_and(|node| node.is_cluster == self.topology.is_cluster()))
     }
 }
 
 impl ShardNodes {
-    pub fn primary(&self) -> &Rc<NodeConnection> {
+    pub fn primary(&self) -> &Rc<Connection> {
         &self.connections[0]
     }
 
     /// The nearest node that is up. With none, the primary.
     #[inline]
-    pub fn choose_reader(&self) -> &Rc<NodeConnection> {
+    pub fn choose_reader(&self) -> &Rc<Connection> {
         if self.connections.len() > 1 && self.round_trip(self.nearest.get()).is_none() {
             self.update_nearest();
         }
@@ -183,7 +187,7 @@ impl ShardNodes {
         let connection = &self.connections[index];
         let is_readable = match index {
             0 => connection.is_up(),
-            _ => connection.is_up_as_replica(),
+            _ => connection.is_up_and(|node| node.is_replica),
         };
         is_readable.then(|| connection.round_trip())
     }

@@ -1,17 +1,33 @@
 //! The commands that follow the login on a new connection: learn what the node is, check that it
-//! may be read, and turn tracking on.
+//! may be read, and start the cache.
 
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use everyhop_redis::{Address, ErrorKind, Reply, Socket, call, require, try_call};
 use redis::cmd;
+use tokio::runtime::{Builder, LocalOptions};
+use tokio::sync::{Notify, oneshot};
+use tokio::task::spawn_local;
+use tokio::time::timeout;
 
 use super::cache::Cache;
 use super::commands::{CLUSTER_SLOTS, HELLO, PING, PROBE, ROLE};
+use super::connection::{NodeConnection, SetUp};
 use super::deployment::{Deployment, ReadFrom};
-use super::pipeline::{NodeInfo, Pipeline, RoleCheck};
-use super::replies::{check_heartbeat, has_replicas, is_in_sync, is_replica, warn_cache_disabled};
+use super::link::{NodeInfo, RoleCheck, check_heartbeat, has_replicas, is_in_sync, is_replica};
+use super::pipeline::Pipeline;
+use super::tracker::{Tracker, warn_cache_disabled};
+
+/// A worker waits this long for a new cache's tracker, so that its first reads count toward fills.
+const TRACKER_WAIT: Duration = Duration::from_millis(100);
+
+/// Sets up a worker's connection.
+pub struct ForReads;
+
+/// Sets up the tracker of this cache.
+struct ForTracking(Arc<Cache>);
 
 /// What the reply to `ROLE` says.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,12 +41,103 @@ enum Role {
     Unsupported,
 }
 
+impl SetUp for ForReads {
+    type Protocol = Pipeline;
+    const SERVES_REQUESTS: bool = true;
+
+    async fn set_up(
+        &self,
+        socket: &mut dyn Socket,
+        address: &Address,
+        deployment: &Arc<Deployment>,
+        wake: &Arc<Notify>,
+    ) -> Result<Pipeline> {
+        let (node, _) = identify(socket, address, deployment).await?;
+        let cache = deployment.lease_cache(address, |cache, ended| {
+            start_tracker(cache, ended, address.clone(), deployment.clone());
+        });
+        if let Some(cache) = &cache {
+            _ = timeout(TRACKER_WAIT, cache.has_started.wait()).await;
+        }
+        Ok(Pipeline::new(
+            node,
+            cache,
+            wake.clone(),
+            deployment.timeout,
+            Instant::now(),
+        ))
+    }
+}
+
+impl SetUp for ForTracking {
+    type Protocol = Tracker;
+    const SERVES_REQUESTS: bool = false;
+
+    async fn set_up(
+        &self,
+        socket: &mut dyn Socket,
+        address: &Address,
+        deployment: &Arc<Deployment>,
+        wake: &Arc<Notify>,
+    ) -> Result<Tracker> {
+        let (node, role) = identify(socket, address, deployment).await?;
+        let refusal = enable_tracking(socket, &node, role).await?;
+        if let Some(reason) = &refusal {
+            warn_cache_disabled(address, reason);
+        }
+        let slot_map = match node.is_cluster {
+            true => call(socket, CLUSTER_SLOTS, |slots| slots.raw.to_vec()).await?,
+            false => Vec::new(),
+        };
+        let wake = refusal.is_none().then(|| wake.clone());
+        let tracker = Tracker::new(node, self.0.clone(), wake, slot_map);
+        _ = self.0.has_started.set(());
+        Ok(tracker)
+    }
+}
+
+/// A lone worker runs the tracker itself. Among several, it gets a thread, so that no worker's
+/// fences wait for another that is busy.
+fn start_tracker(
+    cache: Arc<Cache>,
+    ended: oneshot::Receiver<()>,
+    address: Address,
+    deployment: Arc<Deployment>,
+) {
+    let has_one_worker = deployment.workers() == 1;
+    let track = async move || {
+        let _connection = NodeConnection::open(ForTracking(cache), address, deployment);
+        _ = ended.await;
+    };
+    if has_one_worker {
+        spawn_local(track());
+        return;
+    }
+    let on_thread = move || {
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .build_local(LocalOptions::default());
+        runtime
+            .map(|runtime| runtime.block_on(track()))
+            .unwrap_or_else(warn_untracked);
+    };
+    let thread = std::thread::Builder::new().name("tracker".into());
+    thread
+        .spawn(on_thread)
+        .map(drop)
+        .unwrap_or_else(warn_untracked);
+}
+
+fn warn_untracked(error: std::io::Error) {
+    tracing::warn!(%error, "cannot start the cache's thread, so every read is direct");
+}
+
 /// Succeeds only for a node that may be read now.
-pub async fn set_up(
+async fn identify(
     socket: &mut dyn Socket,
     address: &Address,
     deployment: &Deployment,
-) -> Result<Pipeline> {
+) -> Result<(NodeInfo, Role)> {
     let mut node = call(socket, HELLO, |hello| node_info(hello, address)).await?;
     if !node.speaks_resp3 {
         node.is_cluster = call(socket, CLUSTER_SLOTS, |slots| slots.error().is_none()).await?;
@@ -55,18 +162,7 @@ pub async fn set_up(
     // `HELLO` and `ROLE` succeed on a node that is still loading.
     let probe = if node.is_cluster { PING } else { PROBE };
     call(socket, probe, |reply| check_heartbeat(reply, address)).await??;
-
-    let now = Instant::now();
-    let pipeline = |node, cache| Pipeline::new(node, cache, deployment.timeout, now);
-    let Some(budget) = &deployment.cache_budget else {
-        return Ok(pipeline(node, None));
-    };
-    if let Some(reason) = enable_tracking(socket, &node, role).await? {
-        warn_cache_disabled(address, &reason);
-        return Ok(pipeline(node, None));
-    }
-    let cache = Cache::new(budget.clone(), now);
-    Ok(pipeline(node, Some(cache)))
+    Ok((node, role))
 }
 
 fn node_info(hello: Reply, address: &Address) -> NodeInfo {

@@ -33,7 +33,7 @@ use crate::requester::Requester;
 const MAX_STREAMS: u32 = 128;
 /// In a drain, an idle HTTP/1 connection gets this long to send a request that may already be on its way.
 const HTTP1_DRAIN_GRACE: Duration = Duration::from_secs(1);
-/// After an eviction, the requests that have no response yet get this long to send their 503.
+/// After an eviction, unfinished uploads get this long to send their 503.
 const EVICTION_GRACE: Duration = Duration::from_millis(10);
 const LINGER: Duration = Duration::from_secs(1);
 

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use super::api::{Api, Limits};
 use super::exchange::Exchange;
 use super::problem::Problem;
+use crate::store::StoreError;
 
 /// Enough for the most names at their longest, with every byte escaped.
 const MAX_BODY_BYTES: u64 = 9 << 20;
@@ -28,7 +29,14 @@ pub async fn read(
     }
     check_media_type(&head.headers)?;
     let limit = api.limits.get().request_timeout;
-    let collected = timeout(limit, collect(body, exchange)).await;
+    let collecting = async {
+        tokio::select! {
+            biased;
+            collected = timeout(limit, collect(body, exchange)) => collected,
+            () = exchange.account().evicted() => Ok(Err(StoreError::BuffersFull.into())),
+        }
+    };
+    let collected = Box::pin(collecting).await;
     // The wait for the client's body is not computing time.
     exchange.start_computing();
     let Ok(collected) = collected else {

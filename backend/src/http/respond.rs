@@ -21,7 +21,7 @@ use super::problem::Problem;
 use super::route::Route;
 use super::state::Connection;
 use crate::query::Query;
-use crate::store::{Answer, Chunk, StoreError};
+use crate::store::{Answer, Chunk};
 
 /// Returns once the first chunk is ready. hyper then pulls any others through [`Body`], and the
 /// [`Exchange`] records the outcome when the last is written.
@@ -35,11 +35,7 @@ pub async fn respond(
 
     let result = match route.check(&head) {
         Ok(()) if route.is_health_check() => health(&api, route, &exchange),
-        Ok(()) => tokio::select! {
-            biased;
-            result = inventory(&api, route, &head, &mut request_body, &exchange) => result,
-            () = exchange.account().evicted() => Err(StoreError::BuffersFull.into()),
-        },
+        Ok(()) => inventory(&api, route, &head, &mut request_body, &exchange).await,
         Err(problem) => Err(problem),
     };
     form::discard_unread(request_body, head.version, &exchange, &api.limits.get());

@@ -8,9 +8,8 @@ pub use ingest::Args;
 use ingest::Ingest;
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let as_json = args.json;
     let ingest = Ingest::new(args).map_err(service::usage)?;
-    service::log::init();
+    let as_json = ingest.wants_json();
     let summary = ingest.run();
     service::log::flush();
     let summary = summary?;

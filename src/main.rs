@@ -4,6 +4,7 @@ mod audit;
 mod bench;
 mod certs;
 mod demo;
+mod export;
 mod ingest;
 mod manual;
 mod scale;
@@ -38,6 +39,8 @@ enum Command {
     Certs(certs::Args),
     /// Load an inventory file, or follow a feed, into Redis
     Ingest(Box<ingest::Args>),
+    /// Write every record in Redis as JSON Lines, which ingest loads back
+    Export(Box<export::Args>),
     /// Measure what double TLS costs, or compare deployments
     Bench(Box<bench::Args>),
     /// Set the number of copies from a Prometheus query
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Command::Audit(args) => audit::run(*args),
         Command::Certs(args) => certs::run(args),
         Command::Ingest(args) => ingest::run(*args),
+        Command::Export(args) => export::run(*args),
         Command::Demo(args) => demo::run(*args),
         Command::Bench(args) => bench::run(*args),
         Command::Scale(args) => scale::run(*args),

@@ -54,6 +54,7 @@ services:
     command:
       - ingest
       - /run/everyhop/inventory.csv
+      - --keep=price
       - --redis=rediss://redis:6379
       - --redis-ca=/run/everyhop/certs/ca.pem
       - --redis-crl=/run/everyhop/certs/ca.crl

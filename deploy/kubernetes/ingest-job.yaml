@@ -27,6 +27,7 @@ spec:
           args:
             - ingest
             - /run/everyhop/inventory/inventory.csv
+            - --keep=price # the columns to publish beside SKU, location and quantity
             - --redis=rediss://redis:6379
             - --redis-name=redis
             - --redis-ca=/run/everyhop/redis-client/ca.crt

@@ -49,6 +49,35 @@ groups:
         annotations:
           summary: The backend {{ $labels.instance }} cannot reach the Redis node {{ $labels.node }}.
 
+      # A feed that has not written yet reports 0, so it is given the same time from its start.
+      - alert: EveryhopFeedStalled
+        expr: time() - everyhop_ingest_last_write_timestamp_seconds > 900 and time() - process_start_time_seconds > 900
+        labels: {severity: warning}
+        annotations:
+          summary: The feed {{ $labels.instance }} has written nothing for over 15 minutes.
+
+      - alert: EveryhopFeedSkipsLines
+        expr: increase(everyhop_ingest_errors_total{kind!="redis"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The feed {{ $labels.instance }} has skipped lines ({{ $labels.kind }}).
+
+      - alert: EveryhopDataStale
+        expr: max by (job) (everyhop_backend_data_age_seconds) > 26 * 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The inventory that {{ $labels.job }} serves is {{ $value | humanizeDuration }} old.
+
+      - alert: EveryhopStoreEmptied
+        expr: >-
+          min by (job) (everyhop_backend_store_keys)
+          < clamp_min(max by (job) (max_over_time(everyhop_backend_store_keys[6h])) / 2, 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The store of {{ $labels.job }} is down to {{ $value }} keys.
+
       - alert: EveryhopNearConnectionLimit
         expr: everyhop_connections_open / everyhop_connections_limit > 0.8
         for: 2m

@@ -7,31 +7,31 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use indicatif::ProgressBar;
-use inventory::{Feed, FeedBatch, FileArgs, open};
+use inventory::format::{STATE_KEY, WRITTEN_FIELD};
+use inventory::{Catalogue, Feed, FeedBatch, FileArgs, open};
+use redis::Pipeline;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
+use crate::metrics::{self, LAST_WRITE, LINES};
+use crate::state::{BATCH_PREFIX, FED, State, VERSIONED, WRITE_WINDOW, new_id};
+use crate::store::{Severity, Store};
 use crate::summary::Summary;
-use crate::write::{Mode, Writer};
+use crate::write::{Changes, Rules, Step, Tally, Writer};
 
 /// After a signal, how long Redis has to take what was already read.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// A reader that has sent nothing for this long is blocked on input, and has no batch to send.
 const READER_IDLE: Duration = Duration::from_millis(500);
 
-pub async fn follow(
-    path: &Path,
-    args: &FileArgs,
-    writer: &mut Writer,
-    summary: &mut Summary,
-) -> Result<()> {
+pub async fn run(path: &Path, args: &FileArgs, store: &Store, summary: &mut Summary) -> Result<()> {
+    metrics::start();
     let source = open(path)?;
-    writer.connect().await?;
+    store.connect().await?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     // Certificates are read again whenever they are needed, so SIGHUP is only caught and ignored.
@@ -49,7 +49,8 @@ pub async fn follow(
         }
     });
 
-    let bar = ProgressBar::hidden();
+    let batch_field = format!("{BATCH_PREFIX}{}", new_id());
+    let mut total = Changes::default();
     let mut applied = 0;
     let applying = async {
         loop {
@@ -59,12 +60,22 @@ pub async fn follow(
                 Err(_) if !was_stopping => continue,
                 Ok(None) | Err(_) => return Ok(()),
             };
-            writer
-                .write(&batch.inventory.catalogue, Mode::Merge, &bar)
-                .await?;
-            summary.count(&batch.inventory);
-            summary.bad_lines += batch.bad_lines;
+            metrics::errors("bad_line").inc_by(batch.bad_lines);
+            let tally = write(store, args, &batch_field, &batch.inventory.catalogue).await?;
+            metrics::errors("wrong_type").inc_by(tally.refused);
+            metrics::count_records(tally.changes);
+            LINES.inc_by(batch.last_line - applied);
             applied = batch.last_line;
+
+            if summary.count(&batch.inventory) && !args.has_keep() {
+                tracing::warn!(
+                    "not published, since --keep does not name them: {}",
+                    summary.left_out
+                );
+            }
+            summary.bad_lines += batch.bad_lines;
+            summary.refused_skus += tally.refused;
+            total += tally.changes;
         }
     };
     let giving_up = async {
@@ -80,10 +91,64 @@ pub async fn follow(
         result = applying => result,
         error = giving_up => Err(error),
     };
+    summary.changes = Some(total);
     if result.is_ok() && stopping.load(Ordering::Relaxed) {
         tracing::info!("stopped after line {applied}");
     }
     result.with_context(|| format!("the feed must be sent again from line {}", applied + 1))
+}
+
+/// Writes one batch. It stands in the state meanwhile, under `batch_field`, so that a load can
+/// wait for the batches that began without knowing of it.
+async fn write(
+    store: &Store,
+    args: &FileArgs,
+    batch_field: &str,
+    batch: &Catalogue,
+) -> Result<Tally> {
+    if batch
+        .skus()
+        .all(|sku| sku.records_and_removals().len() == 0)
+    {
+        return Ok(Tally::default());
+    }
+    let writer = Writer::new(store, batch, Vec::new());
+    let attempt = async || {
+        let deadline = Instant::now() + WRITE_WINDOW;
+        let node = State::connection(store).await?;
+        let entry = format!("{} {}", node.time_at(deadline).await?, new_id());
+        let mut begin = Pipeline::new();
+        begin
+            .hset(STATE_KEY, batch_field, &entry)
+            .arg(FED)
+            .arg(&entry);
+        if args.has_versions() {
+            begin.arg(VERSIONED).arg(1);
+        }
+        let state = State::read_after(&node, begin).await?;
+        let rules = Rules {
+            is_feed: true,
+            ..Rules::new(&state, args)
+        };
+        let [all, _] = writer.ranges();
+        let result = writer.attempt(Step::Write(&|| deadline), all, &rules).await;
+        if matches!(&result, Err(error) if error.severity() != Severity::Fatal) {
+            return result;
+        }
+
+        let mut end = Pipeline::new();
+        end.hdel(STATE_KEY, batch_field);
+        let Tally { changes, .. } = *writer.tally.borrow();
+        let is_current = changes.added + changes.changed + changes.unchanged + changes.removed > 0;
+        if is_current {
+            end.hset(STATE_KEY, WRITTEN_FIELD, state.time);
+            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+            LAST_WRITE.set(now.as_secs() as i64);
+        }
+        result.and(node.query::<()>(&end).await)
+    };
+    (store.retry_with_progress(|| writer.tally.borrow().progress, attempt)).await?;
+    Ok(writer.tally.into_inner())
 }
 
 fn read(

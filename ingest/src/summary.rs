@@ -3,7 +3,7 @@
 use std::fmt;
 
 use inventory::format::View;
-use inventory::{Inventory, Skipped};
+use inventory::{Inventory, LeftOut, Skipped};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -20,10 +20,14 @@ pub struct Summary {
     pub(super) changes: Option<Changes>,
     skipped: u64,
     skipped_because: Skipped,
+    /// The columns that are not published.
+    pub(super) left_out: LeftOut,
     pub(super) bad_lines: u64,
     pub(super) refused_skus: u64,
     /// Whether a dry run found that the real one would need `--yes`.
     pub(super) needs_yes: bool,
+    #[serde(skip)]
+    pub(super) objection: Option<String>,
     sample: Option<Sample>,
 }
 
@@ -43,14 +47,14 @@ impl Summary {
         serde_json::to_string(self)
     }
 
-    pub(super) fn count(&mut self, Inventory { catalogue, skipped }: &Inventory) {
+    /// Returns whether it leaves out a column that nothing before it had.
+    pub(super) fn count(&mut self, inventory: &Inventory) -> bool {
+        let catalogue = &inventory.catalogue;
         let firsts = || catalogue.skus().filter_map(|sku| sku.records().next());
         self.records += catalogue.records();
         self.skus += firsts().count();
-        self.skipped += skipped.blank_sku + skipped.blank_quantity + skipped.repeated;
-        self.skipped_because.blank_sku += skipped.blank_sku;
-        self.skipped_because.blank_quantity += skipped.blank_quantity;
-        self.skipped_because.repeated += skipped.repeated;
+        self.skipped += inventory.skipped.total();
+        self.skipped_because += inventory.skipped;
         self.sample = self.sample.take().or_else(|| {
             let record = firsts().next()?;
             Some(Sample {
@@ -58,6 +62,7 @@ impl Summary {
                 availability: serde_json::from_slice(record.json(View::Availability)).ok()?,
             })
         });
+        self.left_out.merge(&inventory.left_out)
     }
 }
 
@@ -72,11 +77,18 @@ impl fmt::Display for Summary {
                 "{} added, {} changed, {} removed, {} unchanged, ",
                 changes.added, changes.changed, changes.removed, changes.unchanged
             )?;
+            if changes.outdated > 0 {
+                write!(f, "{} outdated, ", changes.outdated)?;
+            }
+            if changes.left_to_feeds > 0 {
+                write!(f, "{} left to a feed, ", changes.left_to_feeds)?;
+            }
         }
         write!(f, "{} skipped", self.skipped)?;
         let because = self.skipped_because;
         let reasons: Vec<String> = [
             (because.blank_sku, "blank SKU"),
+            (because.blank_location, "zero without a location"),
             (because.blank_quantity, "blank quantity"),
             (because.repeated, "repeated"),
         ]
@@ -91,6 +103,13 @@ impl fmt::Display for Summary {
         if let Some(Sample { full, availability }) = &self.sample {
             writeln!(f, "full          {full}\navailability  {availability}")?;
         }
+        if !self.left_out.is_empty() {
+            writeln!(
+                f,
+                "Not published, since --keep does not name them: {}",
+                self.left_out
+            )?;
+        }
         if self.bad_lines > 0 {
             writeln!(f, "Bad lines, not applied: {}", self.bad_lines)?;
         }
@@ -101,11 +120,8 @@ impl fmt::Display for Summary {
                 self.refused_skus
             )?;
         }
-        if self.needs_yes {
-            writeln!(
-                f,
-                "This removes more than half of the SKUs, so it needs --yes."
-            )?;
+        if let Some(objection) = &self.objection {
+            writeln!(f, "This would {objection}, so it needs --yes.")?;
         }
         if self.dry_run {
             writeln!(f, "Dry run: nothing was written.")?;

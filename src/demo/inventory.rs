@@ -1,11 +1,12 @@
 //! The user's own inventory for the demo, with the flags of `ingest` that say how to read it.
 
+use std::io::{Write, stderr};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use bench::stack::Catalogue;
 use clap::{ArgMatches, Command, FromArgMatches};
-use inventory::FileArgs;
+use inventory::{FileArgs, Inventory};
 
 /// The load asks for this many SKUs at most.
 const MAX_SKUS: usize = 2000;
@@ -31,7 +32,17 @@ impl Args {
             "{} is not a regular file, and the demo reads it more than once; save it to one",
             file.display()
         );
-        let catalogue = inventory::read(&file, &self.file_flags.args)?.catalogue;
+        let Inventory {
+            catalogue,
+            left_out,
+            ..
+        } = inventory::read(&file, &self.file_flags.args)?;
+        if !left_out.is_empty() && !self.file_flags.args.has_keep() {
+            writeln!(
+                stderr(),
+                "Not published, since --keep-columns does not name them: {left_out}"
+            )?;
+        }
         let with_records = catalogue
             .skus()
             .filter(|sku| sku.records().next().is_some());

@@ -251,7 +251,10 @@ fn all_workers_share_one_entry_and_one_tracking_connection() {
     for quantity in 2..5 {
         stock(&redis, "A", quantity);
         for client in &mut clients {
-            assert_eq!(client.get("/v1/inventory/A").records()[0]["quantity"], quantity);
+            assert_eq!(
+                client.get("/v1/inventory/A").records()[0]["quantity"],
+                quantity
+            );
         }
     }
     assert!(calls(&redis, "hgetall") - fills <= 4 + started.elapsed().as_secs());

@@ -118,7 +118,7 @@ fn every_operation_answers_as_described_within_its_stated_limits() {
         "inventory.csv",
         "sku,location,quantity,price\n00123,NYC-1,7,19.90\n",
     );
-    everyhop(&format!("ingest {file} {}", redis.flags()))
+    everyhop(&format!("ingest {file} --keep price {}", redis.flags()))
         .run()
         .success();
     let backend = Backend::start(&redis.flags());

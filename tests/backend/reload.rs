@@ -121,6 +121,24 @@ fn an_inventory_file_is_not_served_while_it_is_open_for_writing() {
 }
 
 #[test]
+fn an_inventory_file_that_was_cut_short_in_place_is_not_served() {
+    let folder = Folder::new();
+    let path = folder.write("stock.csv", table(10, 145));
+    let backend = Backend::start(&format!("--inventory {path}"));
+    // Its writer has died, or has more to append.
+    let whole = table(10, 276);
+    fs::write(&path, &whole[..whole.len() - 2]).unwrap();
+    backend.wait_for_line("last row has no line end");
+    fs::write(&path, table(7, 276)).unwrap();
+    backend.wait_for_line("lacks 3 of the records");
+    assert_eq!(backend.quantity("9"), Some(145));
+
+    folder.write("stock.csv", table(7, 3).trim_end());
+    wait_until("the renamed file", || backend.quantity("0") == Some(3));
+    backend.wait_for_metric(RELOAD_OK, 1);
+}
+
+#[test]
 fn a_backend_does_not_start_on_a_file_that_is_open_for_writing() {
     let folder = Folder::new();
     let path = folder.write("stock.csv", table(10, 1));

@@ -63,3 +63,30 @@ tests:
           - {labels: '{alertname="EveryhopReloadFailed"}', value: 1}
           - {labels: '{alertname="EveryhopCertificateExpiring"}', value: 1}
           - {labels: '{alertname="EveryhopCrlExpiring"}', value: 1}
+
+  - name: inventory
+    interval: 1m
+    input_series:
+      - {series: everyhop_build_info, values: 1x30}
+      - {series: 'process_start_time_seconds{job="sound"}', values: 0x30}
+      - {series: 'everyhop_ingest_last_write_timestamp_seconds{job="sound"}', values: 0+60x30}
+      - {series: 'everyhop_ingest_errors_total{job="sound",kind="redis"}', values: 0+1x30}
+      - {series: 'everyhop_backend_data_age_seconds{job="sound"}', values: 80000x30}
+      - {series: 'everyhop_backend_store_keys{job="sound"}', values: 3000x10 2000x20}
+      - {series: 'process_start_time_seconds{job="new"}', values: 1700x30}
+      - {series: 'everyhop_ingest_last_write_timestamp_seconds{job="new"}', values: 0x30}
+      - {series: 'everyhop_backend_store_keys{job="new"}', values: 0x30}
+      - {series: 'process_start_time_seconds{job="broken"}', values: 0x30}
+      - {series: 'everyhop_ingest_last_write_timestamp_seconds{job="broken"}', values: 60x30}
+      - {series: 'everyhop_ingest_errors_total{job="broken",kind="bad_line"}', values: 0x25 1x5}
+      - {series: 'everyhop_backend_data_age_seconds{job="broken"}', values: 100000x30}
+      - {series: 'everyhop_backend_store_keys{job="broken"}', values: 3000x10 40x20}
+    promql_expr_test:
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="EveryhopFeedStalled",job="broken"}', value: 1}
+          - {labels: '{alertname="EveryhopFeedSkipsLines",job="broken"}', value: 1}
+          - {labels: '{alertname="EveryhopDataStale",job="broken"}', value: 1}
+          - {labels: '{alertname="EveryhopStoreEmptied",job="broken"}', value: 1}
+          - {labels: '{alertname="EveryhopStoreEmptied",job="new"}', value: 1}

@@ -52,6 +52,9 @@ fn the_stack_serves_across_hosts_with_no_plaintext_on_any_link() {
         wait_until("no alert, not even a pending one", || {
             series("up == 1") == Some(3) && series("ALERTS") == Some(0)
         });
+        wait_until("the age of the data", || {
+            series("everyhop_backend_data_age_seconds") == Some(2)
+        });
         // The series for failed requests appear with the first failure.
         running.retain(|(name, _)| name != "redis");
         assert!(curl(&format!("--fail {URL}")).status.code() == Some(22));

@@ -15,9 +15,10 @@ pub fn assert_every_query_has_its_metrics(series: impl Fn(&str) -> Option<usize>
     }
     let selectors: BTreeSet<_> = queries.iter().flat_map(|query| selectors(query)).collect();
     assert!(selectors.len() > 20, "{selectors:?}");
-    for selector in selectors {
+    // The stack runs no feed. The tests of `ingest` look for its metrics.
+    for selector in selectors.iter().filter(|it| !it.contains("_ingest_")) {
         wait_until(&format!("a series for {selector}"), || {
-            series(&selector) > Some(0)
+            series(&format!("last_over_time({selector}[5m])")) > Some(0)
         });
     }
 }

@@ -40,7 +40,7 @@ fn arbitrary_json_records_round_trip() {
 
 #[test]
 fn arbitrary_table_rows_round_trip() {
-    let name = TEXT.prop_map(|name| name.replace('\0', "").trim().to_owned());
+    let name = TEXT.prop_map(|name| name.replace(['\0', '\'', '='], "").trim().to_owned());
     let name = name.prop_filter("not blank", |name| !name.is_empty());
     round_trip(
         name.boxed(),
@@ -83,10 +83,13 @@ fn round_trip(
     });
     let outcome = runner.run(&(records, 0..3usize), |(records, style)| {
         let file = folder.write("stock", write(&records, style));
-        everyhop(&format!("ingest {file} --replace --yes {}", redis.flags()))
-            .run()
-            .success();
-        let embedded = backend(&format!("--inventory {file}"));
+        everyhop(&format!(
+            "ingest {file} --replace --yes --keep note --quotes csv {}",
+            redis.flags()
+        ))
+        .run()
+        .success();
+        let embedded = backend(&format!("--inventory {file} --keep note --quotes csv"));
         for server in [&from_redis, &embedded] {
             let expected: Vec<Value> = records.iter().map(full).collect();
             prop_assert_eq!(fetch(server, &folder, &records, "full"), expected);

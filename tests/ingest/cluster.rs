@@ -4,7 +4,7 @@ use std::io::Write;
 
 use harness::{Cluster, Redis, Run, everyhop, wait_until};
 
-use crate::store::{changes, generated, ingest, record, stored, summary};
+use crate::store::{changes, generated, ingest, record, start, stored, summary};
 
 /// The move of SKU A's slot, a step at a time.
 struct Migration<'a> {
@@ -34,6 +34,7 @@ impl<'a> Migration<'a> {
     }
 
     fn end(&self) {
+        self.migrate("marks");
         for node in [self.to, self.from] {
             node.query::<()>(&["CLUSTER", "SETSLOT", &self.slot, "NODE", &id(self.to)]);
         }
@@ -60,25 +61,31 @@ fn a_file_is_spread_over_the_nodes_and_replaced_on_all() {
     );
     let counts = [0, 1, 2].map(|node| stored(&cluster.nodes[node], "full").len());
     assert!(!counts.contains(&0) && counts.iter().sum::<usize>() == 4_000);
+
+    let export = everyhop(&format!("export {}", cluster.flags()))
+        .run()
+        .success();
+    assert_eq!(export.lines().count(), 4_000);
+    assert_eq!(
+        changes(&summary(seed, "--replace --keep '*'", export)),
+        [0, 0, 0, 4_000]
+    );
 }
 
 #[test]
-fn a_sku_whose_slot_is_moving_is_written_where_it_is() {
+fn a_load_waits_for_the_end_of_a_slots_move() {
     let cluster = Cluster::plain();
     let seed = &cluster.nodes[0];
     ingest(seed, "", record("A", "L", 1)).success();
     let migration = Migration::begin(&cluster);
-    assert_eq!(
-        changes(&summary(seed, "", record("A", "L", 2))),
-        [0, 1, 0, 0]
-    );
     migration.migrate("full");
     migration.migrate("availability");
-    assert_eq!(
-        changes(&summary(seed, "", record("A", "L", 3))),
-        [0, 1, 0, 0]
-    );
+    let (mut load, mut file) = start(&seed.flags());
+    writeln!(file, "{}", record("A", "L", 3)).unwrap();
+    drop(file);
+    load.wait_for_line("not finished moving");
     migration.end();
+    assert_eq!(changes(&load.finish().json()), [0, 1, 0, 0]);
     assert_eq!(stored(migration.to, "full"), [record("A", "L", 3)]);
 }
 
@@ -126,7 +133,7 @@ fn a_feed_goes_on_after_its_primary_and_seed_dies() {
     let mut feed = process.take_stdin();
     writeln!(feed, "{}", record("A", "L", 1)).unwrap();
     wait_until("the replica to have it", || {
-        cluster.nodes[home + 3].query::<u8>(&["DBSIZE"]) == 2
+        cluster.nodes[home + 3].query::<u8>(&["DBSIZE"]) >= 3
     });
 
     cluster.nodes[home].stop();

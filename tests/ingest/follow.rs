@@ -6,20 +6,14 @@ use std::thread;
 
 use harness::{Process, Redis, Run, Signal, everyhop, wait_until};
 
-use crate::store::{ingest, record, stored};
+use crate::store::{ingest, record, start, stored, view_keys, wait_for_store};
 
 fn follow(redis: &Redis) -> (Process, ChildStdin) {
     follow_with(&redis.flags())
 }
 
 fn follow_with(flags: &str) -> (Process, ChildStdin) {
-    let mut process = everyhop(&format!("ingest - --follow --json {flags}")).start();
-    let feed = process.take_stdin();
-    (process, feed)
-}
-
-fn wait_for_store(redis: &Redis, records: &[String]) {
-    wait_until("the update", || stored(redis, "full") == records);
+    start(&format!("--follow {flags}"))
 }
 
 #[test]
@@ -101,7 +95,7 @@ fn an_outage_is_waited_out_with_nothing_lost() {
     redis.restart();
     sender.join().unwrap();
     process.finish().success();
-    assert_eq!(redis.query::<u64>(&["DBSIZE"]), 2 * 20_001);
+    assert_eq!(view_keys(&redis), 2 * 20_001);
 }
 
 #[test]

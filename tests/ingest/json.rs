@@ -1,8 +1,10 @@
 //! JSON Lines and JSON arrays.
 
+use std::io::Write;
+
 use harness::Redis;
 
-use crate::store::{ingest, record, records, refuses, stored};
+use crate::store::{ingest, record, records, refuses, start, stored};
 
 #[test]
 fn lines_arrays_and_wrappers_give_the_same_records() {
@@ -22,7 +24,7 @@ fn lines_arrays_and_wrappers_give_the_same_records() {
         format!("{a}\n{b}").replace(',', ",\n  "),
     ] {
         assert_eq!(
-            records(&redis, "", &file),
+            records(&redis, "--keep tags", &file),
             [
                 r#"{"sku":"007","location":"L","quantity":7,"tags":[{"a b":1}]}"#.to_owned(),
                 record("42", "9", 2.5)
@@ -36,7 +38,7 @@ fn lines_arrays_and_wrappers_give_the_same_records() {
 fn other_values_stay_as_they_were_typed() {
     let redis = Redis::plain();
     let line = r#"{"sku":"A","location":"L","quantity":1,"Price":19.90,"id":123456789012345678901,"on":true,"note":null,"text":"a \" b"}"#;
-    assert_eq!(records(&redis, "", line), [line]);
+    assert_eq!(records(&redis, "--keep '*'", line), [line]);
 }
 
 #[test]
@@ -74,7 +76,7 @@ fn bad_json_is_named_and_nothing_is_written() {
     let good = record("A", "L", 1);
     let with = |field: String| format!("{good}\n{}", record("B", "L", format!("1,{field}")));
     let nested = |depth| with(format!("\"x\":{}{}", "[".repeat(depth), "]".repeat(depth)));
-    assert_eq!(records(&redis, "", nested(32)).len(), 2);
+    assert_eq!(records(&redis, "--keep '*'", nested(32)).len(), 2);
     for (file, words) in [
         (nested(33), &["line 2, column \"x\"", "32 levels"][..]),
         (nested(200_000), &["32 levels"]),
@@ -110,12 +112,67 @@ fn bad_json_is_named_and_nothing_is_written() {
         (format!("[{good},"), &["not valid JSON", "line 1"]),
         (
             format!("{{\"a\":[{good}],\"b\":[{good}]}}"),
-            &["\"a\" and \"b\""],
+            &["\"a\" and \"b\"", "--records"],
         ),
         (format!("// stock\n{good}"), &["before the JSON"]),
     ] {
-        refuses(&redis, "", file, words);
+        refuses(&redis, "--keep '*'", file, words);
     }
+}
+
+#[test]
+fn a_line_that_never_ends_is_refused_at_once() {
+    for opening in [
+        "{\"sku\":\"",
+        "[{\"a\":[1",
+        &format!("{}\n{{\"sku\":\"", record("A", "L", 1)),
+    ] {
+        let (mut process, mut input) = start("--dry-run");
+        input.write_all(opening.as_bytes()).unwrap();
+        let blocks = std::iter::repeat_n(",1".repeat(1 << 16), 128);
+        assert!(
+            blocks
+                .map(|block| input.write_all(block.as_bytes()))
+                .any(|sent| sent.is_err())
+        );
+        let message = process.finish().failure(1);
+        assert!(message.contains("1 MiB"), "{message}");
+    }
+}
+
+#[test]
+fn paths_name_nested_members_and_the_array_of_records() {
+    let redis = Redis::plain();
+    let node =
+        r#"{"node":{"variant":{"sku":"A","cost":4},"at":[{"code":"L"}],"n.free":3,"price":2.50}}"#;
+    let columns = "--sku-column node.variant.sku --location-column node.at.0.code \
+                   --quantity-column node.n.free --keep node.price";
+    let expected = [record("A", "L", r#"3,"node.price":2.50"#)];
+    for file in [
+        node.to_owned(),
+        format!("[{node}]"),
+        format!(r#"{{"edges":[{node}]}}"#),
+    ] {
+        assert_eq!(records(&redis, columns, file), expected);
+    }
+    let page = format!(r#"{{"errors":[{{}}],"data":{{"stocks":{{"edges":[{node}]}}}}}}"#);
+    for mode in ["", "--follow"] {
+        let flags = format!("{columns} --records data.stocks.edges {mode}");
+        assert_eq!(records(&redis, &flags, &page), expected);
+    }
+    refuses(
+        &redis,
+        &format!("{columns} --records data.edges"),
+        &page,
+        &["\"data.edges\"", "--records"],
+    );
+    refuses(&redis, "", node, &["a.b", "--records"]);
+
+    let both = r#"{"sku":"A","location":"L","a.b":1,"a":{"b":2}}"#;
+    assert_eq!(
+        records(&redis, "--quantity-column a.b", both),
+        [record("A", "L", 1)]
+    );
 }
 
 #[test]

@@ -1,13 +1,32 @@
 //! Running `ingest`, and looking at what it left in Redis.
 
 use std::collections::BTreeMap;
+use std::process::ChildStdin;
 
-use harness::{Output, Redis, Run, everyhop};
+use harness::{Output, Process, Redis, Run, everyhop, wait_until};
 use serde_json::Value;
 
 /// Pipes `file` into `ingest`.
 pub fn ingest(redis: &Redis, flags: &str, file: impl AsRef<[u8]>) -> Output {
     everyhop(&format!("ingest - {} {flags}", redis.flags())).run_with(file)
+}
+
+/// Starts `ingest` on standard input, which stays open.
+pub fn start(flags: &str) -> (Process, ChildStdin) {
+    let mut process = everyhop(&format!("ingest - --json {flags}")).start();
+    let input = process.take_stdin();
+    (process, input)
+}
+
+#[track_caller]
+pub fn wait_for_store(redis: &Redis, records: &[String]) {
+    wait_until("the update", || stored(redis, "full") == records);
+}
+
+/// How many keys the two views have.
+pub fn view_keys(redis: &Redis) -> usize {
+    let count = |view| redis.query::<Vec<String>>(&["KEYS", &format!("{{sku:*}}:{view}")]);
+    count("full").len() + count("availability").len()
 }
 
 /// The summary of a run that succeeds.
@@ -25,14 +44,12 @@ pub fn changes(summary: &Value) -> [u64; 4] {
 pub fn stored(redis: &Redis, view: &str) -> Vec<String> {
     let mut keys: Vec<String> = redis.query(&["KEYS", &format!("{{sku:*}}:{view}")]);
     keys.sort();
-    let mut connection = redis.connection();
-    let mut hash = |key| {
-        redis::cmd("HGETALL")
-            .arg(key)
-            .query(&mut connection)
-            .unwrap()
+    let mut reads = redis::pipe();
+    keys.iter().for_each(|key| _ = reads.hgetall(key));
+    let hashes: Vec<BTreeMap<String, String>> = match keys.is_empty() {
+        true => Vec::new(),
+        false => reads.query(&mut redis.connection()).unwrap(),
     };
-    let hashes: Vec<BTreeMap<String, String>> = keys.iter().map(&mut hash).collect();
     hashes.into_iter().flat_map(BTreeMap::into_values).collect()
 }
 

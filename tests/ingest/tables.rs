@@ -14,7 +14,7 @@ const RECORDS: [&str; 2] = [
 #[test]
 fn both_views_are_stored_in_format_1() {
     let redis = Redis::plain();
-    let output = ingest(&redis, "", CLEAN).success();
+    let output = ingest(&redis, "--keep name", CLEAN).success();
     assert!(output.contains("2 added, 0 changed, 0 removed") && output.contains(RECORDS[0]));
     let field = |key| redis.query::<String>(&["HGET", key, "Köln"]);
     assert_eq!(field("{sku:00123}:full"), RECORDS[0]);
@@ -52,7 +52,7 @@ fn the_way_a_table_was_saved_changes_no_record() {
             .replace('\n', "\r\n")
             .repeat(2),
     ] {
-        assert_eq!(records(&redis, "", &file), RECORDS, "{file:?}");
+        assert_eq!(records(&redis, "--keep name", &file), RECORDS, "{file:?}");
     }
 }
 
@@ -64,13 +64,20 @@ fn encodings_are_marked_or_named_but_never_guessed() {
     };
     for bytes in [u16::to_le_bytes, u16::to_be_bytes] {
         assert_eq!(
-            records(&redis, "", utf16(&format!("\u{feff}{CLEAN}"), bytes)),
+            records(
+                &redis,
+                "--keep name",
+                utf16(&format!("\u{feff}{CLEAN}"), bytes)
+            ),
             RECORDS
         );
     }
     let unmarked = utf16(CLEAN, u16::to_le_bytes);
     refuses(&redis, "", &unmarked, &["--encoding utf-16le"]);
-    assert_eq!(records(&redis, "--encoding utf-16le", unmarked), RECORDS);
+    assert_eq!(
+        records(&redis, "--keep name --encoding utf-16le", unmarked),
+        RECORDS
+    );
 
     let latin: Vec<u8> = CLEAN.chars().map(|letter| letter as u8).collect();
     refuses(
@@ -79,7 +86,10 @@ fn encodings_are_marked_or_named_but_never_guessed() {
         &latin,
         &["line 2, column 2", "not UTF-8", "--encoding"],
     );
-    assert_eq!(records(&redis, "--encoding windows-1252", latin), RECORDS);
+    assert_eq!(
+        records(&redis, "--keep name --encoding windows-1252", latin),
+        RECORDS
+    );
     let foreign = [HEADER.as_bytes(), b"A,K\xff,1\n"].concat();
     refuses(
         &redis,
@@ -88,7 +98,10 @@ fn encodings_are_marked_or_named_but_never_guessed() {
         &["line 2, column \"location\"", "not Shift_JIS"],
     );
     let marked = format!("\u{feff}{CLEAN}");
-    assert_eq!(records(&redis, "--encoding windows-1252", marked), RECORDS);
+    assert_eq!(
+        records(&redis, "--keep name --encoding windows-1252", marked),
+        RECORDS
+    );
 }
 
 #[test]
@@ -149,7 +162,7 @@ fn a_file_that_is_no_table_of_stock_is_explained() {
     );
     refuses(
         &redis,
-        "",
+        "--keep '*'",
         "sku,location,quantity,a,A\n",
         &["two columns are named \"a\""],
     );
@@ -177,15 +190,15 @@ fn decimal_resolves_an_ambiguous_quantity() {
 #[test]
 fn blanks_and_repeats_are_skipped_and_counted() {
     let redis = Redis::plain();
-    let rows = "A,L,4\n,L,9\nB,L,\nA,L,4.0\nC,L,-2\nD,L,0\nE,L,0.5\nF,L,Not Stocked\n";
+    let rows = "A,L,4\n,L,9\nB,L,\nA,L,4.0\nC,L,-2\nD,L,0\nE,L,0.5\nF,L,Not Stocked\nG,,0.00\n";
     let summary = summary(&redis, "", format!("{HEADER}{rows}"));
     assert_eq!(
         (&summary["added"], &summary["skipped"]),
-        (&4.into(), &3.into())
+        (&4.into(), &4.into())
     );
     assert_eq!(
         summary["skipped_because"],
-        serde_json::json!({"blank_sku": 1, "blank_quantity": 1, "repeated": 1})
+        serde_json::json!({"blank_sku": 1, "blank_location": 1, "blank_quantity": 1, "repeated": 1})
     );
     assert_eq!(stored(&redis, "full")[1], record("C", "L", -2));
     assert_eq!(in_stock(&redis), [true, false, false, true]);
@@ -197,6 +210,8 @@ fn the_in_stock_column_can_only_say_no() {
     let file = "sku,location,quantity,status\nA,L,5,1\nB,L,5,0\nC,L,0,yes\nD,L,5,\nE,L,5,FALSE\n";
     ingest(&redis, "--in-stock-column status", file).success();
     assert_eq!(in_stock(&redis), [true, false, false, true, false]);
+    let marked = record("B", "L", r#"5,"in_stock":false"#);
+    assert_eq!(stored(&redis, "full")[..2], [record("A", "L", 5), marked]);
     for (row, word) in [
         ("F,L,1,maybe", "\"maybe\""),
         ("A,L,5,no", "out of stock on line 7"),
@@ -217,7 +232,7 @@ fn flags_pick_name_and_limit_the_columns() {
     let picks = "--sku-column item --location-column site_code --quantity-column 'on hand'";
     let start = r#"{"sku":"A","location":"S1","quantity":3"#;
     assert_eq!(
-        records(&redis, picks, file),
+        records(&redis, &format!("{picks} --keep '*'"), file),
         [format!(
             r#"{start},"source_location":"Main St","cost":"0.40","unit price":"1.90"}}"#
         )]
@@ -233,7 +248,7 @@ fn flags_pick_name_and_limit_the_columns() {
     assert_eq!(
         records(
             &redis,
-            "--columns ,sku,location,Bin,quantity",
+            "--columns ,sku,location,Bin,quantity --keep '*'",
             "1\t506\t6\tA,2\t316"
         ),
         [r#"{"sku":"506","location":"6","quantity":316,"Bin":"A,2"}"#]
@@ -269,6 +284,63 @@ fn a_wide_table_has_a_quantity_column_per_location() {
     assert_eq!(
         records(&redis, "--location-columns '*' --keep ''", pivot),
         [record("07", "Quay", 3)]
+    );
+}
+
+#[test]
+fn a_file_without_locations_gets_one_from_the_flag() {
+    let redis = Redis::plain();
+    let file = "Internal Reference,Quantity On Hand\nCHAIR,4\n";
+    let columns = "--sku-column 'Internal Reference' --quantity-column 'Quantity On Hand'";
+    refuses(&redis, columns, file, &["--location NAME"]);
+    let flags = format!("{columns} --location main");
+    assert_eq!(records(&redis, &flags, file), [record("CHAIR", "main", 4)]);
+}
+
+#[test]
+fn an_error_lists_the_header_and_not_a_row_of_data() {
+    let redis = Redis::plain();
+    for file in [
+        "Code,,Stock\nA1,Syrup,0\n",
+        "Report\nCode;;;Stock\nA1;Syrup;Box;3\n",
+    ] {
+        refuses(&redis, "", file, &["[\"Code\", \"\", "]);
+    }
+}
+
+#[test]
+fn quotes_that_are_only_text_are_refused_until_the_flag_says_so() {
+    let redis = Redis::plain();
+    let all = [
+        record("A", "L", 3),
+        record("B", "L", 5),
+        record("C", "L", 7),
+    ];
+    for file in [
+        "sku,title,quantity,location\nA,\"Acme pot,3,L\nB,Lid,5,L\nC,Pan 12\",7,L\n",
+        "sku,quantity,location,title\nA,3,L,\"Acme pot\nB,5,L,Lid\nC,7,L,Pan 12\"\n",
+        "sku,title,quantity,location\nA,\"Acme\" pot,3,L\nB,Lid,5,L\nC,\"Pan,7,L\n",
+        "\"sku\",\"title\",\"quantity\",\"location\"\n\"A\",\"3/4\" hose\",\"3\",\"L\"\nB,,5,L\nC,,7,L\n",
+    ] {
+        for file in [file.to_owned(), file.replace(',', "\t")] {
+            refuses(&redis, "", &file, &["line 2", "--quotes literal"]);
+            assert_eq!(records(&redis, "--quotes literal", file), all);
+        }
+    }
+    let prose = "sku,location,quantity,note\nA,L,3,\"Sizes:\nsmall, medium, large, huge\"\n";
+    assert_eq!(records(&redis, "", prose), all[..1]);
+    let table_in_cell = "sku,location,quantity,note\nA,L,3,\"Was:\nB,L,5,sold\"\n";
+    assert_eq!(records(&redis, "--quotes csv", table_in_cell), all[..1]);
+}
+
+#[test]
+fn spreadsheet_guards_and_woocommerces_words_are_understood() {
+    let file = "sku,stock,in stock?\n=\"001\",'-3,1\n\"=\"\"002\"\"\",0,backorder\n'003,=\"4\",1\n'90s,2,1\nTEE-S,parent,1\n";
+    let flags = "--location L --quantity-column stock --in-stock-column 'in stock?'";
+    let expected = [("'90s", 2), ("001", -3), ("002", 0), ("003", 4)];
+    assert_eq!(
+        records(&Redis::plain(), flags, file),
+        expected.map(|(sku, quantity)| record(sku, "L", quantity))
     );
 }
 

@@ -9,16 +9,24 @@ use crate::store::{record, records, refuses};
 
 const HEADER: &str = "'sku|'location|'quantity";
 const RELATIONS: &str = "http://schemas.openxmlformats.org/officeDocument/2006/relationships";
-/// Styles 1 to 3 show five digits, two decimals and a date; 4 and 5 add text and padding; 6 is a duration.
-const STYLES: &str = r#"<styleSheet><numFmts><numFmt numFmtId="164" formatCode="00000"/>
+/// Styles 1 to 3 show five digits, two decimals and a date; 4 and 5 add text and padding; 6 is a duration;
+/// 7 to 10 are further ways to write an id.
+const STYLES: &str = r##"<styleSheet><numFmts><numFmt numFmtId="164" formatCode="00000"/>
     <numFmt numFmtId="165" formatCode="&quot;A &quot;00\-000"/>
-    <numFmt numFmtId="166" formatCode="[Blue]0000_);\(0000\)"/></numFmts>
+    <numFmt numFmtId="166" formatCode="[Blue]0000_);\(0000\)"/>
+    <numFmt numFmtId="167" formatCode="&quot;A-&quot;#"/><numFmt numFmtId="168" formatCode="#0000"/>
+    <numFmt numFmtId="169" formatCode="\B\-@"/><numFmt numFmtId="170" formatCode="[&lt;99]00;0000"/></numFmts>
     <cellXfs><xf numFmtId="0"/><xf numFmtId="164"/><xf numFmtId="2"/><xf numFmtId="14"/>
-    <xf numFmtId="165"/><xf numFmtId="166"/><xf numFmtId="46"/></cellXfs></styleSheet>"#;
+    <xf numFmtId="165"/><xf numFmtId="166"/><xf numFmtId="46"/><xf numFmtId="167"/>
+    <xf numFmtId="168"/><xf numFmtId="169"/><xf numFmtId="170"/></cellXfs></styleSheet>"##;
 
-/// Cells are split at `|`: `'text`, `#ERROR`, `=FORMULA`, `NUMBER` or `NUMBER@STYLE`. A first
-/// row such as `merge A2:A3` is no row, and merges cells.
+/// Cells are split at `|`: `'text`, `#ERROR`, `=FORMULA`, `=FORMULA=VALUE`, `NUMBER`, any with
+/// `@STYLE`, or `$` for a shared text of a megabyte. A first row such as `merge A2:A3` is no row, and merges cells.
 fn workbook(sheets: &[(&str, &[&str])]) -> Vec<u8> {
+    workbook_with("", sheets)
+}
+
+fn workbook_with(settings: &str, sheets: &[(&str, &[&str])]) -> Vec<u8> {
     let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
     let mut add = |name: &str, xml: &str| {
         zip.start_file(name, SimpleFileOptions::default()).unwrap();
@@ -62,9 +70,18 @@ fn workbook(sheets: &[(&str, &[&str])]) -> Vec<u8> {
         &format!("<Relationships>{relations}</Relationships>"),
     );
     add("xl/styles.xml", STYLES);
+    if sheets[0].1.iter().any(|row| row.contains('$')) {
+        let text = "x".repeat(1_000_000);
+        add(
+            "xl/sharedStrings.xml",
+            &format!("<sst><si><t>{text}</t></si></sst>"),
+        );
+    }
     add(
         "xl/workbook.xml",
-        &format!(r#"<workbook xmlns:r="{RELATIONS}"><sheets>{names}</sheets></workbook>"#),
+        &format!(
+            r#"<workbook xmlns:r="{RELATIONS}"><sheets>{names}</sheets>{settings}</workbook>"#
+        ),
     );
     zip.finish().unwrap().into_inner()
 }
@@ -73,8 +90,15 @@ fn cell(cell: &str) -> String {
     let (number, style) = cell.split_once('@').unwrap_or((cell, "0"));
     match cell.as_bytes() {
         [] => "<c></c>".to_owned(),
-        [b'\'', ..] => format!(r#"<c t="inlineStr"><is><t>{}</t></is></c>"#, &cell[1..]),
-        [b'=', ..] => format!("<c><f>{}</f><v></v></c>", &cell[1..]),
+        [b'\'', ..] => format!(
+            r#"<c s="{style}" t="inlineStr"><is><t>{}</t></is></c>"#,
+            &number[1..]
+        ),
+        [b'$'] => r#"<c t="s"><v>0</v></c>"#.to_owned(),
+        [b'=', ..] => {
+            let (formula, value) = cell[1..].split_once('=').unwrap_or((&cell[1..], ""));
+            format!("<c><f>{formula}</f><v>{value}</v></c>")
+        }
         [b'#', ..] => format!(r#"<c t="e"><v>{cell}</v></c>"#),
         _ => format!(r#"<c s="{style}"><v>{number}</v></c>"#),
     }
@@ -92,7 +116,7 @@ fn cells_read_as_the_sheet_shows_them() {
     assert_eq!(
         records(
             &Redis::plain(),
-            "",
+            "--keep '*'",
             workbook(&[("Notes", &["'Read me"]), ("Stock", &rows)])
         ),
         [
@@ -181,10 +205,71 @@ fn an_id_keeps_the_zeros_and_text_of_its_format() {
 }
 
 #[test]
+fn an_id_is_what_its_format_shows_or_is_refused() {
+    let redis = Redis::plain();
+    let file = workbook(&[("S", &[HEADER, "12@7|7@8|1", "'X@9|123456@8|2"])]);
+    assert_eq!(
+        records(&redis, "", file),
+        [record("A-12", "0007", 1), record("B-X", "123456", 2)]
+    );
+    for row in ["7@10|'L|1", "1.5@7|'L|1"] {
+        refuses(
+            &redis,
+            "",
+            workbook(&[("S", &[HEADER, row])]),
+            &["row 2, column 1", "number format"],
+        );
+    }
+}
+
+#[test]
+fn a_zero_that_only_stands_in_for_a_formulas_value_is_refused() {
+    let redis = Redis::plain();
+    let on_load = r#"<calcPr fullCalcOnLoad="1"/>"#;
+    let file =
+        |settings, row| workbook_with(settings, &[("S", &[&format!("{HEADER}|'price"), row])]);
+    refuses(
+        &redis,
+        "",
+        file(on_load, "'A|'L|=10-3=0"),
+        &["row 2, column \"quantity\"", "recalculate"],
+    );
+    refuses(
+        &redis,
+        "--keep price",
+        file(on_load, "'A|'L|1|=2*3=0"),
+        &["\"price\"", "recalculate"],
+    );
+    assert_eq!(
+        records(&redis, "", file(on_load, "'A|'L|=10-3=7|=2*3=0")),
+        [record("A", "L", 7)]
+    );
+    assert_eq!(
+        records(&redis, "", file("", "'A|'L|=3-3=0")),
+        [record("A", "L", 0)]
+    );
+}
+
+#[test]
+fn a_small_workbook_cannot_take_much_memory() {
+    let redis = Redis::plain();
+    let wide = "$|".repeat(16_000);
+    refuses(
+        &redis,
+        "",
+        workbook(&[("S", &[HEADER, &wide])]),
+        &["row 2", "1 MiB"],
+    );
+    let header = format!("{HEADER}|'note");
+    let rows = [vec![header.as_str()], vec!["|||$"; 5_000]].concat();
+    refuses(&redis, "", workbook(&[("S", &rows)]), &["256 MiB", "CSV"]);
+}
+
+#[test]
 fn a_negative_duration_keeps_its_sign() {
     let file = workbook(&[("S", &[&format!("{HEADER}|'late"), "'A|'L|1|-0.125@6"])]);
     assert_eq!(
-        records(&Redis::plain(), "", file),
+        records(&Redis::plain(), "--keep late", file),
         [record("A", "L", r#"1,"late":"-03:00:00""#)]
     );
 }

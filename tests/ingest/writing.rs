@@ -5,12 +5,12 @@ use std::thread;
 
 use harness::{Folder, Pki, Redis, Run, everyhop, wait_until};
 
-use crate::store::{changes, generated, ingest, record, stored, summary};
+use crate::store::{changes, generated, ingest, record, stored, summary, view_keys};
 
 const BEFORE: &str = "sku,location,quantity\nA,L,1\nA,M,2\nB,L,3\nC,L,4\n";
 const AFTER: &str = "sku,location,quantity\nA,L,1\nB,L,0\nD,L,5\n";
 
-fn writes(redis: &Redis) -> String {
+fn writes(redis: &Redis) -> u64 {
     let info: redis::InfoDict = redis.query(&["INFO", "persistence"]);
     info.get("rdb_changes_since_last_save").unwrap()
 }
@@ -31,7 +31,10 @@ fn replace_makes_the_store_match_and_leaves_other_keys() {
     redis.query::<()>(&["HSET", "{sku:C}:reviews", "1", "good"]);
     redis.query::<()>(&["HSET", "{sku:A}:availability", "stray", "{}"]);
 
-    assert_eq!(changes(&summary(&redis, "--replace", AFTER)), [1, 1, 3, 1]);
+    assert_eq!(
+        changes(&summary(&redis, "--replace --yes", AFTER)),
+        [1, 1, 3, 1]
+    );
     assert_eq!(
         redis.query::<u8>(&["DEL", "session:1", "{sku:Z}:full", "{sku:C}:reviews"]),
         3
@@ -45,38 +48,6 @@ fn replace_makes_the_store_match_and_leaves_other_keys() {
         ]
     );
     assert_eq!(stored(&redis, "availability").len(), 3);
-}
-
-#[test]
-fn removing_more_than_half_of_the_skus_needs_yes() {
-    let redis = Redis::plain();
-    ingest(&redis, "", generated(10, 1)).success();
-    let before = writes(&redis);
-    let refusal = ingest(&redis, "--replace", generated(4, 2)).failure(1);
-    assert!(
-        refusal.contains("6 of the 10 SKUs") && refusal.contains("--yes"),
-        "{refusal}"
-    );
-    ingest(
-        &redis,
-        "--replace",
-        generated(10, 7).replace(",7", ",not stocked"),
-    )
-    .failure(1);
-    assert_eq!(
-        summary(&redis, "--replace --dry-run", generated(4, 2))["needs_yes"],
-        true
-    );
-    assert_eq!(writes(&redis), before);
-
-    assert_eq!(
-        changes(&summary(&redis, "--replace", generated(5, 1))),
-        [0, 0, 10, 10]
-    );
-    assert_eq!(
-        changes(&summary(&redis, "--replace --yes", generated(0, 1))),
-        [0, 0, 10, 0]
-    );
 }
 
 #[test]
@@ -101,7 +72,8 @@ fn what_has_not_changed_is_not_rewritten() {
     for flags in ["", "--replace"] {
         assert_eq!(changes(&summary(&redis, flags, &file)), [0, 0, 0, 6_000]);
     }
-    assert_eq!(writes(&redis), before);
+    // Each load takes, renews and releases its lease.
+    assert!(writes(&redis) - before < 100);
 
     redis.query::<()>(&["HDEL", "{sku:S7}:availability", "east"]);
     assert_eq!(changes(&summary(&redis, "", &file)), [0, 1, 0, 5_999]);
@@ -121,7 +93,7 @@ fn readers_never_see_a_sku_half_written() {
     let flags = redis.flags();
     let loader = thread::spawn(move || {
         for file in files.iter().cycle().skip(1).take(10) {
-            everyhop(&format!("ingest - --replace {flags}"))
+            everyhop(&format!("ingest - --replace --yes {flags}"))
                 .run_with(file)
                 .success();
         }
@@ -144,31 +116,71 @@ fn readers_never_see_a_sku_half_written() {
 }
 
 #[test]
-fn an_interrupted_load_leaves_whole_skus_and_running_it_again_finishes() {
+fn after_a_lost_connection_a_load_checks_everything_again() {
     let redis = Redis::plain();
     let folder = Folder::new();
-    let file = folder.write("stock.csv", generated(30_000, 1));
-    let line = format!("ingest {file} --replace --json {}", redis.flags());
-    let mut first = everyhop(&line).start();
-    wait_until("the first write", || redis.query::<u64>(&["DBSIZE"]) > 0);
-    first.kill();
-
-    let [added, changed, _, unchanged] = changes(&everyhop(&line).run().json());
-    assert_eq!((added + unchanged, changed), (60_000, 0));
-    assert!(unchanged > 0 && unchanged % 2 == 0);
-    assert_eq!(redis.query::<u64>(&["DBSIZE"]), 60_000);
+    let file = folder.write("stock.csv", generated(20_000, 1));
+    let mut load = everyhop(&format!("ingest {file} {}", redis.flags())).start();
+    wait_until("the first write", || {
+        redis.query(&["EXISTS", "{sku:S0}:full"])
+    });
+    // As when a replica takes over before it has everything.
+    let mut loss = redis::pipe();
+    loss.del("{sku:S0}:full")
+        .cmd("CLIENT")
+        .arg(&["KILL", "TYPE", "normal"]);
+    loss.exec(&mut redis.connection()).unwrap();
+    load.finish().success();
+    assert_eq!(view_keys(&redis), 40_000);
 }
 
 #[test]
-fn a_load_outlasts_a_lost_connection() {
-    let redis = Redis::plain();
+fn a_load_fails_if_redis_restarts_empty() {
+    let mut redis = Redis::plain();
     let folder = Folder::new();
-    let file = folder.write("stock.csv", generated(30_000, 1));
+    let file = folder.write("stock.csv", generated(20_000, 1));
     let mut load = everyhop(&format!("ingest {file} {}", redis.flags())).start();
-    wait_until("the first write", || redis.query::<u64>(&["DBSIZE"]) > 0);
-    redis.query::<()>(&["CLIENT", "KILL", "TYPE", "normal"]);
-    load.finish().success();
-    assert_eq!(redis.query::<u64>(&["DBSIZE"]), 60_000);
+    wait_until("the first write", || {
+        redis.query(&["EXISTS", "{sku:S0}:full"])
+    });
+    redis.restart();
+    let message = load.finish().failure(1);
+    assert!(
+        message.contains("lost data") && message.contains("running it again"),
+        "{message}"
+    );
+}
+
+#[test]
+fn no_command_has_thousands_of_arguments() {
+    let redis = Redis::builder()
+        .args("--slowlog-log-slower-than 0 --slowlog-max-len 9999")
+        .start();
+    for (flags, quantity) in [("", "1"), ("", "2"), ("--yes", "not stocked")] {
+        let rows = (0..9_000).map(|location| format!("A,L{location},{quantity}\n"));
+        ingest(
+            &redis,
+            flags,
+            format!("sku,location,quantity\n{}", rows.collect::<String>()),
+        )
+        .success();
+        let held: u32 = redis.query(&["HLEN", "{sku:A}:availability"]);
+        assert_eq!(held, if flags.is_empty() { 9_000 } else { 0 });
+    }
+    // The log keeps 31 arguments, and then says how many more there were.
+    let log: Vec<Vec<redis::Value>> = redis.query(&["SLOWLOG", "GET", "9999"]);
+    let commands = log
+        .iter()
+        .map(|entry| redis::from_redis_value_ref::<Vec<Vec<u8>>>(&entry[3]).unwrap());
+    let more = commands.filter_map(|words| {
+        let last = String::from_utf8_lossy(words.last()?).into_owned();
+        last.strip_prefix("... (")?
+            .split(' ')
+            .next()?
+            .parse::<u32>()
+            .ok()
+    });
+    assert!((1..3_900).contains(&more.max().unwrap()));
 }
 
 #[test]
@@ -185,19 +197,21 @@ fn a_key_of_the_wrong_type_fails_its_sku_alone() {
 fn a_full_redis_is_reported() {
     let redis = Redis::builder().args("--maxmemory 1").start();
     let message = ingest(&redis, "", BEFORE).failure(1);
-    assert!(
-        message.contains("OOM") && message.contains("running it again"),
-        "{message}"
-    );
+    assert!(message.contains("OOM"), "{message}");
 }
 
 #[test]
 fn the_documented_permissions_suffice_over_tls() {
     let pki = Pki::new();
     let redis = Redis::tls(&pki);
-    let rules =
-        "ACL SETUSER loader on >secret ~{sku:* +multi +exec +hset +hdel +hmget +hgetall +scan";
-    redis.query::<()>(&rules.split(' ').collect::<Vec<_>>());
+    let page = include_str!("../../docs/ingest.md");
+    let grants = page
+        .split_once("ACL SETUSER ingest on >PASSWORD ")
+        .unwrap()
+        .1;
+    let grants: Vec<_> = grants.lines().next().unwrap().split(' ').collect();
+    assert!(include_str!("../../CHANGELOG.md").contains(&grants.join(" ")));
+    redis.query::<()>(&[&["ACL", "SETUSER", "loader", "on", ">secret"], &grants[..]].concat());
     let login = format!(
         "--redis rediss://loader:secret@{} --redis-ca {}",
         redis.addr(),
@@ -208,13 +222,25 @@ fn the_documented_permissions_suffice_over_tls() {
     load("--replace --yes", BEFORE).success();
     assert_eq!(stored(&redis, "full").len(), 4);
 
-    redis.query::<()>(&["ACL", "SETUSER", "loader", "-multi"]);
-    let message = load("", AFTER).failure(1);
-    assert!(
-        message.contains("+multi") && !message.contains("secret"),
-        "{message}"
-    );
-    assert_eq!(stored(&redis, "full").len(), 4);
+    let event = record("A", "L", r#"1,"v":1"#);
+    load("--follow --version-column v", &event).success();
+    let export = everyhop(&format!("export {login}")).run().success();
+    assert_eq!(export.lines().count(), 4);
+
+    let before = writes(&redis);
+    for grant in grants {
+        let revoke = grant
+            .strip_prefix('+')
+            .map_or("resetkeys".into(), |it| format!("-{it}"));
+        redis.query::<()>(&["ACL", "SETUSER", "loader", &revoke]);
+        let message = load("", AFTER).failure(1);
+        assert!(
+            message.contains(&format!("lacks {grant};")) && !message.contains("secret"),
+            "{message}"
+        );
+        redis.query::<()>(&["ACL", "SETUSER", "loader", grant]);
+    }
+    assert_eq!(writes(&redis), before);
 }
 
 #[test]
@@ -223,6 +249,9 @@ fn bad_usage_exits_2() {
         ("", "--redis"),
         ("--redis nonsense", "not a Redis URL"),
         ("--follow --replace", "--replace"),
+        ("--follow --duplicates sum", "--duplicates"),
+        ("--dry-run --location A --location-column B", "--location"),
+        ("--dry-run --admin 127.0.0.1:0", "--follow"),
         ("--dry-run --encoding klingon", "windows-1252"),
         ("--dry-run --location-columns '* *'", "one *"),
     ] {

@@ -36,7 +36,9 @@ impl Stack {
 
     pub fn ingest(&self, redis: &str) {
         let file = self.pki.folder.write("stock.csv", self.catalogue.csv());
-        everyhop(&format!("ingest {file} {redis}")).run().success();
+        everyhop(&format!("ingest {file} --keep price {redis}"))
+            .run()
+            .success();
     }
 
     /// A ready backend for a proxy in `mode`. `more` names its store.

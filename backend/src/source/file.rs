@@ -1,24 +1,35 @@
 //! Loads the `--inventory` file, unless it looks half-written.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 use certs::{CertLoader, Stamp};
 use inventory::{Catalogue, FileArgs, Inventory};
 
-use super::writers::Writers;
+use super::writers::{Activity, Writers};
+
+/// At start-up, how long a file whose last row has no line end must have stayed the same.
+const SETTLE_TIME_AT_START: Duration = Duration::from_secs(2);
+/// A busy folder would overflow the queue of events if only reloads read it.
+const EVENT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The file's records, and what they were read from.
 pub struct InventoryFile {
     pub catalogue: Arc<Catalogue>,
+    pub modified: SystemTime,
     path: PathBuf,
+    /// Where `path` led, through any symbolic links.
+    real_path: Option<PathBuf>,
     stamp: Stamp,
+    lacks_line_end: bool,
     columns: FileArgs,
     writers: Arc<Writers>,
 }
 
-/// Returns the file to serve, and the writers of a newer one that is not finished.
+/// Returns the file to serve, and the writers of a newer one that may be served when they have finished.
 pub fn load(
     path: &Path,
     columns: &FileArgs,
@@ -37,10 +48,18 @@ pub fn load(
     }
     let writers = previous.map_or_else(|| Writers::of(path).into(), |file| file.writers.clone());
     let name = path.display();
+    let modified = (path.metadata().and_then(|it| it.modified())).unwrap_or(SystemTime::now());
 
     // A pipe ends only when its writers have closed it.
     let is_pipe = !path.is_file();
-    let inventory = (is_pipe || !writers.any()).then(|| inventory::read(path, columns));
+    let activity = writers.activity();
+    let inventory =
+        (is_pipe || activity != Activity::Writing).then(|| inventory::read(path, columns));
+    if previous.is_none() && !is_pipe && matches!(&inventory, Some(Ok(it)) if it.lacks_line_end) {
+        std::thread::sleep(
+            SETTLE_TIME_AT_START.saturating_sub(modified.elapsed().unwrap_or_default()),
+        );
+    }
     let Some(inventory) = inventory.filter(|_| is_pipe || certs.files.watch(path) == stamp) else {
         let fault = format!("{name} is open for writing, and is not served until it is closed");
         let Some(running) = running else {
@@ -49,33 +68,125 @@ pub fn load(
         certs.faults.insert(fault);
         return Ok((running, Some(writers)));
     };
-    let Inventory { catalogue, skipped } = inventory?;
+    let inventory = inventory?;
+    let real_path = fs::canonicalize(path).ok();
 
-    let records = catalogue.records();
-    if let Some(file) = previous.filter(|file| 2 * records < file.catalogue.records())
-        && !allow_shrink
-    {
-        certs.faults.insert(format!(
-            "{name} went from {} records to {records}, so it may be cut short and is not served; \
-             if it is whole, restart, send SIGUSR2 or set --allow-shrink",
-            file.catalogue.records()
-        ));
-        return Ok((file.clone(), None));
+    if let Some(served) = previous.filter(|_| !allow_shrink) {
+        let is_whole = is_pipe
+            || served.stamp == stamp
+            || served.real_path != real_path
+            || activity == Activity::Renamed
+            || activity == Activity::Unseen && served.was_replaced_by_rename(stamp, modified);
+        let doubt = served.doubt_about(
+            &inventory,
+            if is_whole {
+                Activity::Renamed
+            } else {
+                activity
+            },
+        );
+        if let Some(doubt) = doubt {
+            certs.faults.insert(format!(
+                "{name} {doubt}, so it may be cut short and is not served; \
+                 if it is whole, restart, send SIGUSR2 or set --allow-shrink"
+            ));
+            return Ok((
+                served.clone(),
+                (activity == Activity::JustClosed).then_some(writers),
+            ));
+        }
     }
-    tracing::info!(
-        skus = catalogue.skus().len(),
-        records,
-        rows_without_sku = skipped.blank_sku,
-        rows_without_quantity = skipped.blank_quantity,
-        repeated_rows = skipped.repeated,
-        "serving the embedded store"
-    );
+    report(path, &inventory, columns, certs);
+    writers.forget();
     let file = InventoryFile {
-        catalogue: catalogue.into(),
+        catalogue: inventory.catalogue.into(),
+        modified,
         path: path.to_owned(),
+        real_path,
         stamp,
+        lacks_line_end: inventory.lacks_line_end,
         columns: columns.clone(),
         writers,
     };
     Ok((file.into(), None))
+}
+
+impl InventoryFile {
+    /// Watches the file's writers for as long as these records are served.
+    pub fn start(self: &Arc<Self>) {
+        let file = Arc::downgrade(self);
+        tokio::task::spawn_local(async move {
+            while let Some(writers) = file.upgrade().map(|file| file.writers.clone()) {
+                _ = tokio::task::spawn_blocking(move || writers.read_events()).await;
+                tokio::time::sleep(EVENT_INTERVAL).await;
+            }
+        });
+    }
+
+    /// For a rename that inotify cannot report, as from another host. It gives the path another
+    /// inode, which has changed since it was last written.
+    fn was_replaced_by_rename(&self, stamp: Stamp, modified: SystemTime) -> bool {
+        let Some(([old_inode, ..], [inode, _, seconds, nanos])) = self.stamp.zip(stamp) else {
+            return false;
+        };
+        let changed = SystemTime::UNIX_EPOCH + Duration::new(seconds as u64, nanos as u32);
+        inode != old_inode && changed > modified
+    }
+
+    /// Why a newer file cannot be trusted to be whole. One that was written in place may have a
+    /// writer that has died, or that cannot be seen from here.
+    fn doubt_about(&self, new: &Inventory, activity: Activity) -> Option<String> {
+        let [before, after] = [&*self.catalogue, &new.catalogue].map(Catalogue::records);
+        if 2 * after < before {
+            return Some(format!("went from {before} records to {after}"));
+        }
+        if activity == Activity::Renamed {
+            return None;
+        }
+        let in_place = "was written in place, not renamed into it,";
+        if new.lacks_line_end && (activity != Activity::Closed || !self.lacks_line_end) {
+            return Some(format!("{in_place} and its last row has no line end"));
+        }
+        let lost = self.records_missing_from(&new.catalogue);
+        let may_be_cut = activity != Activity::Closed || new.lacks_line_end;
+        (lost > 0 && may_be_cut)
+            .then(|| format!("{in_place} and lacks {lost} of the records being served"))
+    }
+
+    fn records_missing_from(&self, new: &Catalogue) -> usize {
+        let missing = self.catalogue.skus().map(|sku| {
+            let new = new.get(sku.name().as_bytes());
+            let is_listed = |location: &str| {
+                new.is_some_and(|sku| sku.record_or_removal_at(location.as_bytes()).is_some())
+            };
+            sku.records()
+                .filter(|record| !is_listed(record.location()))
+                .count()
+        });
+        missing.sum()
+    }
+}
+
+fn report(path: &Path, inventory: &Inventory, columns: &FileArgs, certs: &mut CertLoader) {
+    let Inventory {
+        catalogue,
+        skipped,
+        left_out,
+        ..
+    } = inventory;
+    if !left_out.is_empty() && !columns.has_keep() {
+        certs.warnings.insert(format!(
+            "these columns of {} are not published, since --keep does not name them: {left_out}",
+            path.display()
+        ));
+    }
+    tracing::info!(
+        skus = catalogue.skus().len(),
+        records = catalogue.records(),
+        rows_without_sku = skipped.blank_sku,
+        rows_without_location = skipped.blank_location,
+        rows_without_quantity = skipped.blank_quantity,
+        repeated_rows = skipped.repeated,
+        "serving the embedded store"
+    );
 }

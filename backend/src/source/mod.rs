@@ -4,6 +4,7 @@
 //! used. The second is reported as a fault, and the rest of the reload applies.
 
 mod file;
+mod freshness;
 mod writers;
 
 use std::path::PathBuf;
@@ -53,7 +54,7 @@ pub struct SourceArgs {
     #[arg(long, value_name = "FILE", help_heading = "Embedded store")]
     inventory: Option<PathBuf>,
 
-    /// Serve a changed --inventory file even if it has lost most of its records
+    /// Serve a changed --inventory file even if it looks cut short
     #[arg(long, help_heading = "Embedded store")]
     allow_shrink: bool,
 }
@@ -163,8 +164,10 @@ impl Source {
 
     /// Call it once, on the main thread.
     pub fn start(&self, workers: usize) {
-        if let Self::Redis(deployment) = self {
-            deployment.start(workers);
+        freshness::watch(self);
+        match self {
+            Self::Embedded(file) => file.start(),
+            Self::Redis(deployment) => deployment.start(workers),
         }
     }
 

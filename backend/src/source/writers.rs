@@ -1,23 +1,48 @@
-//! Whether a file is open for writing.
+//! What can be seen of a file's writers.
 //!
 //! `/proc` shows only the processes that this user may inspect. inotify shows the writes of any
-//! user or container, but only those made since the file was first watched. So both are asked.
+//! user or container, but only those made on this host since the file was first watched. So both
+//! are asked.
 
 use std::fs;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+
+/// A script may append to a file in several steps, and close it after each.
+const SETTLE_TIME: Duration = Duration::from_secs(5);
+
+/// The last thing that was seen to happen to the file.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Activity {
+    Unseen,
+    Writing,
+    JustClosed,
+    /// Closed after a write, at least `SETTLE_TIME` ago.
+    Closed,
+    /// Another file was renamed to its name.
+    Renamed,
+}
 
 pub struct Writers {
     path: PathBuf,
     /// `None` if the user has run out of inotify instances.
     inotify: Option<OwnedFd>,
-    /// The watch of the file that has been written to, and not closed since.
-    unclosed: Mutex<Option<i32>>,
+    latest: Mutex<Option<Event>>,
+}
+
+#[derive(Clone)]
+struct Event {
+    flags: ReadFlags,
+    read_at: Instant,
+    /// Where the path then led.
+    real_path: PathBuf,
 }
 
 impl Writers {
@@ -25,32 +50,78 @@ impl Writers {
         Self {
             path: path.to_owned(),
             inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
-            unclosed: Mutex::default(),
+            latest: Mutex::default(),
         }
     }
 
+    /// Whether any is at work, or may be about to go on.
     pub fn any(&self) -> bool {
-        self.has_unclosed_write() || fs::canonicalize(&self.path).is_ok_and(|it| has_writer(&it))
+        matches!(self.activity(), Activity::Writing | Activity::JustClosed)
     }
 
-    fn has_unclosed_write(&self) -> bool {
-        let Some(inotify) = &self.inotify else {
-            return false;
+    pub fn activity(&self) -> Activity {
+        let Ok(real_path) = fs::canonicalize(&self.path) else {
+            return Activity::Unseen;
         };
+        match self.latest_event(&real_path) {
+            _ if has_writer(&real_path) => Activity::Writing,
+            Some(event) if event.flags.contains(ReadFlags::MODIFY) => Activity::Writing,
+            Some(event) if event.flags.contains(ReadFlags::MOVED_TO) => Activity::Renamed,
+            Some(event) if event.read_at.elapsed() < SETTLE_TIME => Activity::JustClosed,
+            Some(_) => Activity::Closed,
+            None => Activity::Unseen,
+        }
+    }
+
+    pub fn read_events(&self) {
+        if let Ok(real_path) = fs::canonicalize(&self.path) {
+            self.latest_event(&real_path);
+        }
+    }
+
+    /// Call it once the file has been read, so that what was seen is not taken for the next change.
+    pub fn forget(&self) {
+        *self.latest() = None;
+    }
+
+    /// The file's own watch sees writes under any of its names, and that of its folder sees a new
+    /// file from its first byte.
+    fn latest_event(&self, real_path: &Path) -> Option<Event> {
+        let inotify = self.inotify.as_ref()?;
         // The path may lead to another file by now. The same file keeps its watch.
-        let flags = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE;
-        let Ok(watch) = inotify::add_watch(inotify, &self.path, flags) else {
-            return false;
-        };
-        let mut unclosed = self.unclosed.lock().unwrap_or_else(PoisonError::into_inner);
+        let writes = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE;
+        let file = inotify::add_watch(inotify, real_path, writes).ok()?;
+        let in_folder = writes | WatchFlags::MOVED_TO | WatchFlags::EXCL_UNLINK;
+        let folder = inotify::add_watch(inotify, real_path.parent()?, in_folder).ok();
+        let name = real_path.file_name()?.as_bytes();
+
+        let mut latest = self.latest();
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(inotify, &mut buffer);
         while let Ok(event) = events.next() {
-            if event.wd() == watch || event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                *unclosed = event.events().contains(ReadFlags::MODIFY).then_some(watch);
+            let flags = event.events();
+            let is_named = event.file_name().is_some_and(|it| it.to_bytes() == name);
+            if flags.intersects(ReadFlags::QUEUE_OVERFLOW) {
+                *latest = None;
+            } else if event.wd() == file || Some(event.wd()) == folder && is_named {
+                // A program may close its file only after it has renamed it.
+                let is_renamed = |it: &Event| it.flags.contains(ReadFlags::MOVED_TO);
+                if !flags.contains(ReadFlags::CLOSE_WRITE)
+                    || !latest.as_ref().is_some_and(is_renamed)
+                {
+                    *latest = Some(Event {
+                        flags,
+                        read_at: Instant::now(),
+                        real_path: real_path.into(),
+                    });
+                }
             }
         }
-        *unclosed == Some(watch)
+        latest.clone().filter(|event| event.real_path == real_path)
+    }
+
+    fn latest(&self) -> MutexGuard<'_, Option<Event>> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

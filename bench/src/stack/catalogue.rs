@@ -58,7 +58,7 @@ impl Catalogue {
         std::fs::write(&file, text).with_context(|| format!("cannot write {}", file.display()))?;
         Ok(Self {
             file,
-            file_flags: Vec::new(),
+            file_flags: vec!["--keep=price".into()],
             skus,
         })
     }

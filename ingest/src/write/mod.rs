@@ -1,250 +1,308 @@
-//! Makes Redis, standalone or Cluster, hold a catalogue. Every step compares before it writes,
-//! so any step can be repeated: after a redirect, an outage or an interrupted run.
+//! Makes Redis hold a catalogue. Each SKU is read, planned and committed on its own, in pipelined
+//! batches, so any step can be repeated: after a conflict, a redirect, an outage or an interrupted run.
 
-mod backoff;
-mod batches;
-mod connection;
-mod error;
-mod key_scan;
 mod plan;
+mod rules;
+mod stored;
 
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::io;
-use std::sync::Arc;
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::time::Instant;
 
-use anyhow::{Result, anyhow};
-use certs::CertLoader;
-use everyhop_redis::{Address, Dialer, Discovery, RedisArgs, Topology};
-use futures_util::future;
+use futures_util::{StreamExt, future, stream};
 use indicatif::ProgressBar;
-use inventory::Catalogue;
+use inventory::format::View;
+use inventory::{Catalogue, Sku};
+use redis::Pipeline;
 
-use backoff::Backoff;
-pub use backoff::RetryPolicy;
-use batches::{Backlog, Outcome, write_batches};
-use connection::NodeConnection;
-use error::{Route, Severity, WriteError};
-use key_scan::KeyScan;
-pub use plan::{Changes, Mode, Update};
+use crate::store::{Commit, Connection, Severity, Store, StoreError, unassigned_slot};
+use plan::Plan;
+pub use plan::{Changes, Counts};
+pub use rules::{Rules, Scope};
+pub use stored::Key;
+use stored::{Query, Stored};
 
-pub struct Settings {
-    pub redis: RedisArgs,
-    pub allow_plaintext: bool,
-    pub dry_run: bool,
-    pub retry: RetryPolicy,
+/// Small enough that other clients of Redis hardly wait for a batch.
+const BATCH_BYTES: usize = 64 << 10;
+/// For each node, so that neither end waits for the other or for the network.
+const BATCHES_IN_FLIGHT: usize = 16;
+
+pub struct Writer<'a> {
+    store: &'a Store,
+    catalogue: &'a Catalogue,
+    /// The SKUs that only Redis has. Their indexes follow those of the catalogue.
+    unlisted: Vec<Box<[u8]>>,
+    stages: Vec<Cell<Stage>>,
+    pub bar: ProgressBar,
+    pub tally: RefCell<Tally>,
+    /// The worst error of the current attempt.
+    error: RefCell<Option<StoreError>>,
 }
 
-pub struct Writer {
-    settings: Settings,
-    certs: CertLoader,
-    dialer: Arc<Dialer>,
-    discovery: Discovery,
-    topology: Option<Topology>,
-    connections: HashMap<Address, NodeConnection>,
+/// What to do with each SKU.
+#[derive(Clone, Copy)]
+pub enum Step<'a> {
+    /// Find out what would change.
+    Survey,
+    /// Change it, with commits that are valid until this function's moment.
+    Write(&'a dyn Fn() -> Instant),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Unread,
+    /// Redis has none of its keys, so it needs no read.
+    Absent,
+    /// The survey found a change to make. Plans take too much memory to keep, so it is read again.
+    Surveyed,
+    /// Its last attempt failed, so all of its keys are read.
+    Failed,
+    Done,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    /// What the survey found, with the stored records that it saw.
+    pub forecast: Changes,
+    pub counts: Counts,
+    /// What has been done.
     pub changes: Changes,
     /// The SKUs that were left alone because a key of theirs is not a hash.
     pub refused: u64,
+    /// Grows with each step that succeeds for a SKU.
+    pub progress: u64,
 }
 
-impl Writer {
-    /// Validates the flags and reads their files. It opens no connection.
-    pub fn new(settings: Settings) -> Result<Self> {
-        let mut certs = CertLoader::default();
-        let dialer = load(&settings, &mut certs)?;
-        Ok(Self {
-            settings,
-            certs,
-            discovery: Discovery::new(dialer.clone(), None),
-            dialer,
-            topology: None,
-            connections: HashMap::new(),
-            changes: Changes::default(),
-            refused: 0,
-        })
+impl Stage {
+    fn needs(self, step: Step) -> bool {
+        match step {
+            Step::Survey => matches!(self, Self::Unread | Self::Failed),
+            Step::Write(_) => self != Self::Done,
+        }
     }
+}
 
-    /// Discovers the nodes. It waits while Redis is busy, and a feed also while it cannot be reached.
-    /// A refused login or certificate at the start is a mistake in the flags.
-    pub async fn connect(&mut self) -> Result<()> {
-        let mut backoff = Backoff::new(self.settings.retry);
-        let is_feed = self.settings.retry == RetryPolicy::Forever;
-        let should_wait =
-            |error: &io::Error| is_feed || error.kind() == io::ErrorKind::ResourceBusy;
-        loop {
-            match self.discovery.discover().await {
-                Ok(topology) => {
-                    self.topology = Some(topology);
-                    backoff.reset();
-                    return Ok(());
-                }
-                Err(error) if error.downcast_ref().is_some_and(should_wait) => {
-                    backoff.wait(WriteError::Unavailable(error)).await?;
-                }
-                Err(error) => return Err(error),
-            }
+impl<'a> Writer<'a> {
+    pub fn new(store: &'a Store, catalogue: &'a Catalogue, unlisted: Vec<Box<[u8]>>) -> Self {
+        Self {
+            store,
+            catalogue,
+            stages: vec![Cell::new(Stage::Unread); catalogue.skus().len() + unlisted.len()],
+            unlisted,
+            bar: ProgressBar::hidden(),
+            tally: RefCell::default(),
+            error: RefCell::default(),
         }
     }
 
-    /// Compares the keys on every primary with a catalogue.
-    pub async fn scan_keys(&mut self, catalogue: &Catalogue) -> Result<KeyScan> {
-        let mut backoff = Backoff::new(self.settings.retry);
-        loop {
-            let shards = self.topology.iter().flat_map(Topology::shards);
-            let addresses: Vec<_> = shards.map(|shard| shard.primary.clone()).collect();
-            let attempt = async {
-                let mut primaries = Vec::new();
-                for address in &addresses {
-                    primaries.push(self.connection_to(address).await?);
-                }
-                KeyScan::run(&primaries, catalogue).await
-            };
-            match attempt.await {
-                Ok(scan) => return Ok(scan),
-                Err(error) => self.recover(error, &mut backoff).await?,
-            }
-        }
+    /// The indexes of the SKUs that the file has, and of those that it lacks.
+    pub fn ranges(&self) -> [Range<usize>; 2] {
+        let listed = self.catalogue.skus().len();
+        [0..listed, listed..self.stages.len()]
     }
 
-    /// Writes every SKU of a catalogue.
-    pub async fn write(
-        &mut self,
-        catalogue: &Catalogue,
-        mode: Mode,
-        bar: &ProgressBar,
-    ) -> Result<()> {
-        let update_at = |index| {
-            let sku = catalogue.sku(index as u32);
-            Update {
-                name: sku.name().as_bytes(),
-                sku: Some(sku),
-                mode,
-            }
-        };
-        self.apply(catalogue.skus().len(), update_at, bar).await
+    /// How many SKUs still need `step`.
+    pub fn due(&self, step: Step) -> usize {
+        (self.stages.iter().filter(|stage| stage.get().needs(step))).count()
     }
 
-    /// Applies the updates at indexes `0..count`, with retries.
-    pub async fn apply<'a>(
-        &mut self,
-        count: usize,
-        update_at: impl Fn(usize) -> Update<'a>,
-        bar: &ProgressBar,
-    ) -> Result<()> {
-        let mut backlog = Backlog::from([(None, (0..count).collect())]);
-        let mut backoff = Backoff::new(self.settings.retry);
-        let mut remaining = count;
-        while remaining > 0 {
-            self.reload_changed_files();
-            let error = self.attempt(&mut backlog, &update_at, bar).await;
-            let before = remaining;
-            remaining = backlog.values().map(Vec::len).sum();
-            if remaining < before {
-                backoff.reset();
-            }
-            if let Some(error) = error {
-                self.recover(error, &mut backoff).await?;
-            }
-        }
-        Ok(())
+    /// Spares the reads. A commit still fails if a feed has written the SKU meanwhile.
+    pub fn assume_empty_store(&self) {
+        (self.stages.iter()).for_each(|stage| stage.set(Stage::Absent));
     }
 
-    /// Sends each update of the backlog to its node, all nodes at once. Returns the worst error.
-    async fn attempt<'a>(
-        &mut self,
-        backlog: &mut Backlog,
-        update_at: &impl Fn(usize) -> Update<'a>,
-        bar: &ProgressBar,
-    ) -> Option<WriteError> {
-        let total = RefCell::new(Outcome::default());
-        let Some(topology) = &self.topology else {
-            return Some(WriteError::Unavailable(anyhow!("no node has answered yet")));
-        };
+    /// Takes `step` once with each SKU of `indexes` that still needs it, on all nodes at once.
+    pub async fn attempt(
+        &self,
+        step: Step<'_>,
+        indexes: Range<usize>,
+        rules: &Rules<'_>,
+    ) -> Result<(), StoreError> {
+        let topology = self.store.topology();
         let mut by_shard = vec![Vec::new(); topology.shards().len()];
-        for index in backlog.remove(&None).unwrap_or_default() {
-            let unassigned = || WriteError::Unavailable(anyhow!("no node serves a slot"));
-            match topology.shard_of(update_at(index).name) {
+        for index in indexes.filter(|&index| self.stages[index].get().needs(step)) {
+            match topology.shard_of(self.sku(index).0) {
                 Some(shard) => by_shard[shard].push(index),
-                None => total.borrow_mut().requeue(&[index], unassigned()),
+                None => self.fail(&[index], unassigned_slot()),
             }
         }
-        for (shard, indexes) in topology.shards().iter().zip(by_shard) {
-            if !indexes.is_empty() {
-                let route = Route::Owner(shard.primary.clone());
-                backlog.entry(Some(route)).or_default().extend(indexes);
+        let shards = topology.shards().iter().zip(&by_shard);
+        let shards = shards.filter(|(_, indexes)| !indexes.is_empty());
+        future::join_all(shards.map(async |(shard, indexes)| {
+            match self.store.connection_to(&shard.primary).await {
+                Ok(node) => self.send_batches(&node, indexes, step, rules).await,
+                Err(error) => self.fail(&[], error),
             }
-        }
-
-        let mut writes = Vec::new();
-        for (route, indexes) in backlog.drain() {
-            let Some(route @ (Route::Owner(address) | Route::Asking(address))) = &route else {
-                continue;
-            };
-            match self.connection_to(address).await {
-                Ok(node) => writes.push(write_batches(
-                    node,
-                    route.clone(),
-                    indexes,
-                    update_at,
-                    &total,
-                    bar,
-                )),
-                Err(error) => total.borrow_mut().requeue(&indexes, error),
-            }
-        }
-        future::join_all(writes).await;
-        let total = total.into_inner();
-        self.changes += total.changes;
-        self.refused += total.refused;
-        *backlog = total.backlog;
-        total.worst_error
+        }))
+        .await;
+        self.error.take().map_or(Ok(()), Err)
     }
 
-    /// Prepares the next attempt, or fails if there is to be none.
-    async fn recover(&mut self, error: WriteError, backoff: &mut Backoff) -> Result<()> {
-        if error.severity() > Severity::OneSku {
-            // A name may lead to another server now.
-            self.connections.clear();
-            self.reload_changed_files();
+    /// Stops when all of `indexes` are sent, or the node fails.
+    async fn send_batches(
+        &self,
+        node: &Connection,
+        indexes: &[usize],
+        step: Step<'_>,
+        rules: &Rules<'_>,
+    ) {
+        let has_failed = Cell::new(false);
+        let mut remaining = indexes;
+        let batches = std::iter::from_fn(|| {
+            let mut bytes = 0;
+            let fitting = remaining.iter().take_while(|&&index| {
+                let fits = bytes < BATCH_BYTES;
+                bytes += self.estimated_bytes(index);
+                fits
+            });
+            let batch;
+            (batch, remaining) = remaining.split_at(fitting.count());
+            (!batch.is_empty() && !has_failed.get()).then_some(batch)
+        });
+        let send = async |batch| {
+            if let Err(error) = self.send_batch(node, batch, step, rules).await {
+                has_failed.set(true);
+                self.fail(batch, error);
+            }
+        };
+        (stream::iter(batches).for_each_concurrent(BATCHES_IN_FLIGHT, send)).await;
+    }
+
+    /// One round trip to read, and one to commit what differs.
+    async fn send_batch(
+        &self,
+        node: &Connection,
+        batch: &[usize],
+        step: Step<'_>,
+        rules: &Rules<'_>,
+    ) -> Result<(), StoreError> {
+        let queries: Vec<_> = batch
+            .iter()
+            .map(|&index| self.query(index, rules))
+            .collect();
+        let mut reads = Pipeline::new();
+        queries.iter().for_each(|query| query.append_to(&mut reads));
+        let replies = node.send(&reads).await?;
+        let mut replies = &replies[..];
+
+        let deadline = match step {
+            Step::Survey => None,
+            Step::Write(deadline) => Some(node.time_at(deadline()).await?),
+        };
+        let mut commits = Pipeline::new();
+        let mut committed = Vec::new();
+        for (&index, query) in batch.iter().zip(queries) {
+            let own;
+            (own, replies) = replies.split_at(query.commands());
+            if !self.has_succeeded(index, StoreError::check(own, &node.address))? {
+                continue;
+            }
+            let stored = query.parse(own);
+            let (name, sku) = self.sku(index);
+            let plan = Plan::new(sku, &stored, rules).map_err(StoreError::Fatal)?;
+            match deadline {
+                None => self.record_survey(index, &plan, &stored),
+                Some(_) if plan.is_empty() && !rules.is_feed => self.finish(index, plan.changes),
+                Some(deadline) => {
+                    (plan.commit(name, &stored, rules)).append_to(&mut commits, deadline);
+                    committed.push((index, plan.changes));
+                }
+            }
         }
-        backoff.wait(error).await?;
-        // If no node answers, the next attempt reports why.
-        if let Ok(topology) = self.discovery.discover().await {
-            self.topology = Some(topology);
+
+        let replies = node.send(&commits).await?;
+        for ((index, changes), reply) in committed.into_iter().zip(&replies) {
+            if self.has_succeeded(index, Commit::check_reply(reply, &node.address))? {
+                self.finish(index, changes);
+            }
         }
+        self.bar.inc(batch.len() as u64);
         Ok(())
     }
 
-    /// A feed outlives its certificates, CAs, CRLs and password.
-    fn reload_changed_files(&mut self) {
-        let files = &self.certs.files;
-        if files.stamps_now() == *files.stamps_when_read() && !files.is_reload_due() {
-            return;
-        }
-        self.certs.reload_trust();
-        match load(&self.settings, &mut self.certs) {
-            Ok(dialer) => {
-                self.connections.clear();
-                self.discovery = Discovery::new(dialer.clone(), self.topology.as_ref());
-                self.dialer = dialer;
+    fn query(&self, index: usize, rules: &Rules) -> Query<'_> {
+        let (name, sku) = self.sku(index);
+        let keys: &[Key] = match self.stages[index].get() {
+            Stage::Absent => &[],
+            Stage::Failed => &Key::ALL,
+            _ => rules.keys,
+        };
+        Query::new(name, keys, sku.filter(|_| !rules.scope.replaces()))
+    }
+
+    /// Deals with an error that concerns one SKU, and passes on one that concerns its node.
+    fn has_succeeded(
+        &self,
+        index: usize,
+        result: Result<(), StoreError>,
+    ) -> Result<bool, StoreError> {
+        match result {
+            Ok(()) => return Ok(true),
+            Err(StoreError::WrongType) => {
+                self.tally.borrow_mut().refused += 1;
+                self.finish(index, Changes::default());
+                tracing::error!(
+                    "SKU {:?} was not written: one of its keys is not a hash; delete that key",
+                    String::from_utf8_lossy(self.sku(index).0)
+                );
             }
-            Err(error) => tracing::error!("only CAs and CRLs were reloaded: {error:#}"),
+            // Behind a proxy, the SKUs of one shard can be unavailable while the others are not.
+            Err(error) if error.severity() <= Severity::Unavailable => self.fail(&[index], error),
+            Err(error) => return Err(error),
+        }
+        Ok(false)
+    }
+
+    fn record_survey(&self, index: usize, plan: &Plan, stored: &Stored) {
+        match (plan.is_empty(), stored.is_empty()) {
+            (true, _) => self.finish(index, plan.changes),
+            (false, true) => self.stages[index].set(Stage::Absent),
+            (false, false) => self.stages[index].set(Stage::Surveyed),
+        }
+        let tally = &mut *self.tally.borrow_mut();
+        tally.forecast += plan.changes;
+        tally.counts += plan.counts;
+        tally.progress += 1;
+    }
+
+    fn finish(&self, index: usize, changes: Changes) {
+        self.stages[index].set(Stage::Done);
+        let tally = &mut *self.tally.borrow_mut();
+        tally.changes += changes;
+        tally.progress += 1;
+    }
+
+    fn fail(&self, indexes: &[usize], error: StoreError) {
+        for stage in indexes.iter().map(|&index| &self.stages[index]) {
+            if stage.get() != Stage::Done {
+                stage.set(Stage::Failed);
+            }
+        }
+        let worst = &mut *self.error.borrow_mut();
+        if Some(error.severity()) > worst.as_ref().map(StoreError::severity) {
+            *worst = Some(error);
         }
     }
 
-    async fn connection_to(&mut self, address: &Address) -> Result<NodeConnection, WriteError> {
-        if !self.connections.contains_key(address) {
-            let node = NodeConnection::open(&self.dialer, address, self.settings.dry_run).await?;
-            self.connections.insert(address.clone(), node);
+    /// A SKU's name, and what the file says about it.
+    fn sku(&self, index: usize) -> (&[u8], Option<Sku<'a>>) {
+        match index.checked_sub(self.catalogue.skus().len()) {
+            Some(unlisted) => (&self.unlisted[unlisted], None),
+            None => {
+                let sku = self.catalogue.sku(index as u32);
+                (sku.name().as_bytes(), Some(sku))
+            }
         }
-        Ok(self.connections[address].clone())
     }
-}
 
-fn load(settings: &Settings, certs: &mut CertLoader) -> Result<Arc<Dialer>> {
-    let dialer = Dialer::load(&settings.redis, certs, settings.allow_plaintext)?;
-    for finding in certs.faults.iter().chain(&certs.warnings) {
-        tracing::warn!("{finding}");
+    /// Roughly the bytes that reading or writing a SKU moves.
+    fn estimated_bytes(&self, index: usize) -> usize {
+        let records = self
+            .sku(index)
+            .1
+            .into_iter()
+            .flat_map(Sku::records_and_removals);
+        let sizes = records.map(|record| 64 + record.json(View::Full).len());
+        256 + sizes.sum::<usize>()
     }
-    Ok(dialer.into())
 }

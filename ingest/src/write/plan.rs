@@ -1,11 +1,22 @@
 //! Decides what to send for one SKU, from what the file wants and what Redis holds. No I/O.
 
+use std::collections::BTreeMap;
 use std::ops::AddAssign;
+use std::time::Duration;
 
-use inventory::format::View;
-use inventory::{Record, Sku};
-use redis::{Cmd, Pipeline, Value};
+use anyhow::{Result, ensure};
+use inventory::format::{View, is_marked_out_of_stock};
+use inventory::{Record, Sku, Version};
 use serde::Serialize;
+use serde::de::IgnoredAny;
+
+use super::rules::{REMOVED, Rules, check_comparable, stored_version};
+use super::stored::{Key, REVISION, Stored};
+use crate::state::{MAX_LOAD_TIME, new_id};
+use crate::store::Commit;
+
+/// A feed's revision must outlive any write that was planned before it.
+const REVISION_TTL: Duration = Duration::from_secs(60);
 
 /// Records, by what became of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -14,160 +25,241 @@ pub struct Changes {
     pub changed: u64,
     pub unchanged: u64,
     pub removed: u64,
+    /// Redis has a newer version.
+    pub outdated: u64,
+    /// A feed was given them after the load began.
+    pub left_to_feeds: u64,
 }
 
-/// What one SKU should become.
-#[derive(Clone, Copy)]
-pub struct Update<'a> {
-    pub name: &'a [u8],
-    /// What the file says about it, if anything.
-    pub sku: Option<Sku<'a>>,
-    pub mode: Mode,
+/// Stored records that a load has looked at, for the guard.
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub stored: u64,
+    pub in_scope: u64,
+    pub in_stock: u64,
+    /// In stock now, and removed or out of stock afterwards.
+    pub leaving_stock: u64,
 }
 
-/// What happens to the locations of a SKU that the file does not name.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    /// They stay.
-    Merge,
-    /// They are removed.
-    Replace,
-}
-
-/// One view of a SKU as Redis holds it: locations and their JSON, ordered by location.
-pub type Stored<'a> = Vec<(&'a [u8], &'a [u8])>;
-
+#[derive(Default)]
 pub struct Plan<'a> {
-    name: &'a [u8],
     set: Vec<Record<'a>>,
     remove: Vec<&'a [u8]>,
+    /// With whether each is that of a removal.
+    set_versions: Vec<(&'a [u8], Version<'a>, bool)>,
+    remove_versions: Vec<&'a [u8]>,
+    marks: Vec<&'a [u8]>,
     pub changes: Changes,
+    pub counts: Counts,
 }
 
-impl<'a> Update<'a> {
-    fn records_and_removals(self) -> impl Iterator<Item = Record<'a>> {
-        self.sku.into_iter().flat_map(Sku::records_and_removals)
-    }
-
-    /// Roughly the bytes that reading or writing it moves.
-    pub fn estimated_bytes(self) -> usize {
-        let records = self
-            .records_and_removals()
-            .map(|record| 64 + record.json(View::Full).len());
-        128 + records.sum::<usize>()
-    }
-
-    pub fn needs_read(self) -> bool {
-        self.mode == Mode::Replace || self.records_and_removals().next().is_some()
-    }
-
-    /// On a node that seemed empty, a write needs no read: it is redirected if the SKU has moved
-    /// away. A removal does, because with nothing to remove no command would be sent.
-    pub fn needs_read_of_empty_node(self) -> bool {
-        match self.records_and_removals().next() {
-            None => self.mode == Mode::Replace,
-            Some(_) => self.records_and_removals().any(Record::is_removal),
+impl<'a> Plan<'a> {
+    /// `sku` is what the file says about the SKU, if anything.
+    pub fn new(sku: Option<Sku<'a>>, stored: &Stored<'a>, rules: &Rules) -> Result<Self> {
+        let mut plan = Self::default();
+        for record in sku.into_iter().flat_map(Sku::records_and_removals) {
+            plan.listed(record, stored, rules)?;
         }
+        if rules.scope.replaces() {
+            let keys = [Key::Full, Key::Availability, Key::Versions];
+            let locations = keys.iter().flat_map(|&key| stored.locations_in(key));
+            let is_listed =
+                |location| sku.is_some_and(|sku| sku.record_or_removal_at(location).is_some());
+            let mut unlisted: Vec<_> = locations.filter(|location| !is_listed(location)).collect();
+            unlisted.sort_unstable();
+            unlisted.dedup();
+            for location in unlisted {
+                plan.unlisted(location, stored, rules)?;
+            }
+        }
+        Ok(plan)
     }
 
-    /// The command that reads as much of a view as matters.
-    pub fn read_command(self, view: View) -> Cmd {
-        let mut read = Cmd::with_capacity(4, 96);
-        read.arg(if self.mode == Mode::Replace {
-            "HGETALL"
-        } else {
-            "HMGET"
-        });
-        read.arg(view.key(self.name).as_slice());
-        for record in self
-            .records_and_removals()
-            .filter(|_| self.mode == Mode::Merge)
+    /// A record that differs in either view is written to both, so that the views agree whatever
+    /// another program has written meanwhile.
+    fn listed(&mut self, record: Record<'a>, stored: &Stored<'a>, rules: &Rules) -> Result<()> {
+        let location = record.location().as_bytes();
+        let current = self.count(location, stored, rules);
+        if rules.is_left_to_feed(stored, location) {
+            self.changes.left_to_feeds += 1;
+            return Ok(());
+        }
+        if let Some(change) = record.change()
+            && rules.is_outdated(change, stored, location)?
         {
-            read.arg(record.location());
+            self.changes.outdated += 1;
+            return Ok(());
         }
-        read
+
+        let wanted = View::ALL.map(|view| Some(record.json(view)).filter(|json| !json.is_empty()));
+        let differs = current != wanted;
+        match (current, wanted) {
+            ([None, None], [None, None]) => {}
+            _ if !differs => self.changes.unchanged += 1,
+            ([None, None], _) => self.changes.added += 1,
+            (_, [None, None]) => self.changes.removed += 1,
+            ([full, _], _) => {
+                self.changes.changed += 1;
+                if let Some(full) = full.filter(|_| !rules.may_drop_members) {
+                    check_has_no_members(full, record)?;
+                }
+            }
+        }
+        self.counts.leaving_stock += u64::from(is_in_stock(current) && !record.is_in_stock());
+
+        // A load may write between a feed's read and its commit, so then the feed writes regardless.
+        let is_marking = rules.is_feed && rules.load.is_some();
+        if is_marking {
+            self.marks.push(location);
+        }
+        match record.is_removal() {
+            _ if !differs && !is_marking => {}
+            true => self.remove.push(location),
+            false => self.set.push(record),
+        }
+        let old = stored_version(stored, location);
+        match record.version() {
+            Some(new) if old == Some((new, record.is_removal())) => {}
+            Some(new) => self.set_versions.push((location, new, record.is_removal())),
+            // The stored version does not describe what a writer without versions puts there.
+            None if old.is_some() && (differs || rules.scope.covers(location)) => {
+                self.remove_versions.push(location);
+            }
+            None => {}
+        }
+        Ok(())
     }
 
-    /// Parses the reply to [`Self::read_command`].
-    pub fn parse_reply(self, reply: &'a Value) -> Stored<'a> {
-        let values = reply.as_sequence().unwrap_or_default();
-        if self.mode == Mode::Merge {
-            let pairs = self.records_and_removals().zip(values);
-            return pairs
-                .filter_map(|(record, json)| Some((record.location().as_bytes(), bytes(json)?)))
-                .collect();
+    fn unlisted(&mut self, location: &'a [u8], stored: &Stored<'a>, rules: &Rules) -> Result<()> {
+        let current = self.count(location, stored, rules);
+        let exists = current != [None, None];
+        if !rules.sweeps(location) {
+            return Ok(());
         }
-        let mut stored: Stored = (values.chunks_exact(2))
-            .filter_map(|pair| bytes(&pair[0]).zip(bytes(&pair[1])))
-            .collect();
-        stored.sort_unstable_by_key(|&(location, _)| location);
-        stored
+        if rules.is_left_to_feed(stored, location) {
+            self.changes.left_to_feeds += u64::from(exists);
+            return Ok(());
+        }
+        match (stored_version(stored, location), rules.snapshot) {
+            (None, _) => {}
+            (Some(_), None) => self.remove_versions.push(location),
+            (Some((version, is_removal)), Some(snapshot)) => {
+                check_comparable(snapshot, version)?;
+                if version > snapshot {
+                    return Ok(());
+                }
+                // The version stays until a stored snapshot can stand for it.
+                if Some(version) <= rules.stored_snapshot(location) {
+                    self.remove_versions.push(location);
+                } else if is_removal {
+                    self.set_versions.push((location, version, false));
+                }
+            }
+        }
+        if exists {
+            self.changes.removed += 1;
+            self.counts.leaving_stock += u64::from(is_in_stock(current));
+            self.remove.push(location);
+        }
+        Ok(())
     }
 
-    /// A record that differs in either view is written to both. Another writer may write after
-    /// the read, and the views then still agree, whoever is last.
-    pub fn plan(self, stored: [Stored<'a>; 2]) -> Plan<'a> {
-        let mut changes = Changes::default();
-        let mut set = Vec::new();
-        for record in self.sku.into_iter().flat_map(Sku::records) {
-            let current = stored.each_ref().map(|view| {
-                let found =
-                    view.binary_search_by_key(&record.location().as_bytes(), |current| current.0);
-                found.ok().map(|index| view[index].1)
-            });
-            if current == View::ALL.map(|view| Some(record.json(view))) {
-                changes.unchanged += 1;
-                continue;
-            }
-            match current {
-                [None, None] => changes.added += 1,
-                _ => changes.changed += 1,
-            }
-            set.push(record);
+    /// Counts a stored record, and returns its views.
+    fn count(
+        &mut self,
+        location: &[u8],
+        stored: &Stored<'a>,
+        rules: &Rules,
+    ) -> [Option<&'a [u8]>; 2] {
+        let current = Key::VIEWS.map(|(key, _)| stored.get(key, location));
+        if current != [None, None] {
+            self.counts.stored += 1;
+            self.counts.in_scope += u64::from(rules.scope.covers(location));
+            self.counts.in_stock += u64::from(is_in_stock(current));
         }
+        current
+    }
 
-        let mut remove: Vec<&[u8]> = (stored.iter().flatten())
-            .map(|&(location, _)| location)
-            .filter(|location| self.sku.and_then(|sku| sku.at(location)).is_none())
-            .collect();
-        remove.sort_unstable();
-        remove.dedup();
-        changes.removed = remove.len() as u64;
-        Plan {
-            name: self.name,
-            set,
-            remove,
-            changes,
+    pub fn is_empty(&self) -> bool {
+        self.set.is_empty() && self.remove.is_empty() && !self.changes_versions()
+    }
+
+    fn changes_versions(&self) -> bool {
+        !self.set_versions.is_empty() || !self.remove_versions.is_empty()
+    }
+
+    /// Every commit of a feed changes the revision of the SKU's marks. So it fails whatever was
+    /// planned before it: by a load, by another feed, or by this one on a connection that it gave up.
+    pub fn commit(&self, name: &[u8], stored: &Stored<'a>, rules: &Rules) -> Commit<'a> {
+        let revision = REVISION.as_bytes();
+        let mut commit =
+            Commit::expecting(Key::Marks.of(name), REVISION, stored.revision(Key::Marks));
+        if rules.has_versions {
+            commit.also_expect(Key::Versions.of(name), stored.revision(Key::Versions));
         }
+        for (key, view) in Key::VIEWS {
+            let key = key.of(name);
+            let pair = |record: &Record<'a>| (record.location().as_bytes(), record.json(view));
+            commit.set(&key, self.set.iter().map(pair));
+            commit.remove(&key, self.remove.iter().copied());
+        }
+        if self.changes_versions() {
+            let key = Key::Versions.of(name);
+            let is_emptied = stored.is_whole
+                && self.set_versions.is_empty()
+                && self.remove_versions.len() == stored.locations_in(Key::Versions).count();
+            let texts = self
+                .set_versions
+                .iter()
+                .map(|&(location, version, is_removal)| {
+                    (
+                        location,
+                        [version.text(), if is_removal { REMOVED } else { "" }].concat(),
+                    )
+                });
+            commit.set(
+                &key,
+                texts.chain((!is_emptied).then(|| (revision, new_id()))),
+            );
+            let removed = self.remove_versions.iter().copied();
+            commit.remove(&key, removed.chain(is_emptied.then_some(revision)));
+        }
+        if rules.is_feed {
+            let mark = rules.mark().unwrap_or_default();
+            let id = new_id();
+            let marks = self.marks.iter().map(|&location| (location, &mark));
+            commit.set(&Key::Marks.of(name), marks.chain([(revision, &id)]));
+            commit.ttl = match self.marks.is_empty() {
+                true => REVISION_TTL,
+                false => MAX_LOAD_TIME,
+            };
+        }
+        commit
     }
 }
 
-impl Plan<'_> {
-    pub fn is_empty(&self) -> bool {
-        self.set.is_empty() && self.remove.is_empty()
-    }
+fn is_in_stock([_, availability]: [Option<&[u8]>; 2]) -> bool {
+    availability.is_some_and(|json| !is_marked_out_of_stock(json))
+}
 
-    /// One transaction, so that readers see all of the change or none.
-    pub fn write(&self, pipeline: &mut Pipeline) {
-        pipeline.cmd("MULTI");
-        for view in View::ALL {
-            let key = view.key(self.name);
-            if !self.set.is_empty() {
-                let len = |record: &Record| record.location().len() + record.json(view).len();
-                let len = 4 + key.len() + self.set.iter().map(len).sum::<usize>();
-                let mut set = Cmd::with_capacity(2 + 2 * self.set.len(), len);
-                set.arg("HSET").arg(key.as_slice());
-                for record in &self.set {
-                    set.arg(record.location()).arg(record.json(view));
-                }
-                pipeline.add_command(set);
-            }
-            if !self.remove.is_empty() {
-                pipeline.cmd("HDEL").arg(key.as_slice()).arg(&self.remove);
-            }
-        }
-        pipeline.cmd("EXEC");
+/// A command line that lacks `--keep` may date from when that published every column.
+fn check_has_no_members(full: &[u8], record: Record) -> Result<()> {
+    if full.iter().filter(|&&byte| byte == b',').count() <= 2 {
+        return Ok(());
     }
+    let members: BTreeMap<String, IgnoredAny> = serde_json::from_slice(full).unwrap_or_default();
+    let is_extra = |name: &String| !["sku", "location", "quantity", "in_stock"].contains(&&**name);
+    let extra: Vec<_> = members.into_keys().filter(is_extra).collect();
+    ensure!(
+        extra.is_empty(),
+        "SKU {:?} at {:?} has members in Redis that this would drop, because other columns are \
+         published only when --keep names them; add --keep {:?}, less any that clients must not \
+         see, or --keep '' to drop them all",
+        record.sku(),
+        record.location(),
+        extra.join(",")
+    );
+    Ok(())
 }
 
 impl AddAssign for Changes {
@@ -176,12 +268,16 @@ impl AddAssign for Changes {
         self.changed += other.changed;
         self.unchanged += other.unchanged;
         self.removed += other.removed;
+        self.outdated += other.outdated;
+        self.left_to_feeds += other.left_to_feeds;
     }
 }
 
-fn bytes(value: &Value) -> Option<&[u8]> {
-    match value {
-        Value::BulkString(bytes) => Some(bytes),
-        _ => None,
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.stored += other.stored;
+        self.in_scope += other.in_scope;
+        self.in_stock += other.in_stock;
+        self.leaving_stock += other.leaving_stock;
     }
 }

@@ -5,7 +5,8 @@ use std::hash::BuildHasher;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
-use crate::format::View;
+use crate::format::{OUT_OF_STOCK, View};
+use crate::version::{Change, Version};
 
 /// Records are stored in blocks of this size, so that growing never copies them.
 const BLOCK_BYTES: usize = 4 << 20;
@@ -37,7 +38,7 @@ pub struct Record<'a> {
     entry: &'a Entry,
 }
 
-/// Where a record's views lie in a block, one after the other. A removal has no views.
+/// Where a record's views and version lie in a block, one after the other. A removal has no views.
 #[derive(Clone, Copy, Default)]
 struct Entry {
     sku: u32,
@@ -47,7 +48,8 @@ struct Entry {
     block: u32,
     offset: u32,
     full_len: u32,
-    availability_len: u32,
+    availability_len: u16,
+    version_len: u16,
 }
 
 impl Catalogue {
@@ -64,6 +66,46 @@ impl Catalogue {
     /// Counts the records.
     pub fn records(&self) -> usize {
         self.entries.iter().filter(|e| e.full_len > 0).count()
+    }
+
+    /// The locations that the file names, with or without a quantity.
+    pub fn locations(&self) -> impl Iterator<Item = &str> {
+        (0..self.locations.len()).map(|id| self.locations.name(id))
+    }
+
+    pub fn names_location(&self, location: &[u8]) -> bool {
+        self.locations.find(location).is_some()
+    }
+
+    /// The newest version of any record or removal.
+    pub fn newest_version(&self) -> Option<Version<'_>> {
+        let catalogue = self;
+        let records = self.entries.iter().map(|entry| Record { catalogue, entry });
+        records.filter_map(Record::version).max()
+    }
+
+    /// Copies a record into a block, and points `entry` at it.
+    fn store(&mut self, entry: Entry, record: &Rendered) -> Entry {
+        let parts = [&record.full, &record.availability, &record.version];
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        match self.blocks.last() {
+            Some(block) if block.len() + len <= BLOCK_BYTES => {}
+            Some(_) => self.blocks.push(Vec::with_capacity(BLOCK_BYTES)),
+            None => self.blocks.push(Vec::new()),
+        }
+        let block = self.blocks.len() - 1;
+        let offset = self.blocks[block].len();
+        for part in parts {
+            self.blocks[block].extend_from_slice(part);
+        }
+        Entry {
+            block: block as u32,
+            offset: offset as u32,
+            full_len: record.full.len() as u32,
+            availability_len: record.availability.len() as u16,
+            version_len: record.version.len() as u16,
+            ..entry
+        }
     }
 
     /// Takes the entries, ordered by SKU, location and arrival. It is a counting sort by SKU.
@@ -120,11 +162,16 @@ impl<'a> Sku<'a> {
 
     /// The record at one location.
     pub fn at(self, location: &[u8]) -> Option<Record<'a>> {
+        self.record_or_removal_at(location)
+            .filter(|record| !record.is_removal())
+    }
+
+    pub fn record_or_removal_at(self, location: &[u8]) -> Option<Record<'a>> {
         let catalogue = self.catalogue;
         let name = |entry: &Entry| catalogue.locations.name(entry.location).as_bytes();
         let found = self.entries.binary_search_by(|e| name(e).cmp(location));
         let entry = &self.entries[found.ok()?];
-        Some(Record { catalogue, entry }).filter(|record| !record.is_removal())
+        Some(Record { catalogue, entry })
     }
 
     /// The records and the removals, ordered by location.
@@ -150,9 +197,30 @@ impl<'a> Record<'a> {
         let entry = self.entry;
         let (offset, len) = match view {
             View::Full => (entry.offset, entry.full_len),
-            View::Availability => (entry.offset + entry.full_len, entry.availability_len),
+            View::Availability => (entry.offset + entry.full_len, entry.availability_len.into()),
         };
         &self.catalogue.blocks[entry.block as usize][offset as usize..][..len as usize]
+    }
+
+    /// What `--version-column` says.
+    pub fn version(self) -> Option<Version<'a>> {
+        let entry = self.entry;
+        if entry.version_len == 0 {
+            return None;
+        }
+        let offset = entry.offset + entry.full_len + u32::from(entry.availability_len);
+        let block = &self.catalogue.blocks[entry.block as usize];
+        let text = str::from_utf8(&block[offset as usize..][..entry.version_len.into()]);
+        text.ok().map(Version::new)
+    }
+
+    pub fn change(self) -> Option<Change<'a>> {
+        let full = self.json(View::Full);
+        self.version().map(|version| Change { version, full })
+    }
+
+    pub fn is_in_stock(self) -> bool {
+        self.json(View::Availability).ends_with(b"true}")
     }
 
     pub fn is_removal(self) -> bool {
@@ -173,31 +241,58 @@ pub(crate) struct Builder(Catalogue);
 pub(crate) enum Keep {
     Earlier,
     Later,
+    New(Rendered),
+}
+
+/// A record's views and any version. A removal has empty views.
+#[derive(Default)]
+pub(crate) struct Rendered {
+    pub full: Vec<u8>,
+    pub availability: Vec<u8>,
+    pub version: Vec<u8>,
+}
+
+impl Rendered {
+    pub fn clear(&mut self) {
+        self.full.clear();
+        self.availability.clear();
+        self.version.clear();
+    }
+
+    /// Ends `availability`, which has the SKU and location so far.
+    pub fn end_availability(&mut self, is_in_stock: bool) {
+        let member = match is_in_stock {
+            true => ",\"in_stock\":true",
+            false => OUT_OF_STOCK,
+        };
+        self.availability.extend_from_slice(member.as_bytes());
+        self.availability.push(b'}');
+    }
+
+    /// Changes the last member of a finished `availability`.
+    pub fn set_in_stock(&mut self, is_in_stock: bool) {
+        let comma = memchr::memrchr(b',', &self.availability);
+        self.availability.truncate(comma.unwrap_or(0));
+        self.end_availability(is_in_stock);
+    }
 }
 
 impl Builder {
-    /// Adds a record, or with empty views its removal.
-    pub fn add(&mut self, sku: &str, location: &str, full: &[u8], availability: &[u8]) {
+    pub fn add(&mut self, sku: &str, location: &str, record: &Rendered) {
         let catalogue = &mut self.0;
-        let blocks = &mut catalogue.blocks;
-        let len = full.len() + availability.len();
-        match blocks.last() {
-            Some(block) if block.len() + len <= BLOCK_BYTES => {}
-            Some(_) => blocks.push(Vec::with_capacity(BLOCK_BYTES)),
-            None => blocks.push(Vec::new()),
-        }
-        let block = blocks.len() - 1;
-        catalogue.entries.push(Entry {
+        let entry = Entry {
             sku: catalogue.skus.intern(sku),
             location: catalogue.locations.intern(location),
             serial: catalogue.entries.len() as u32,
-            block: block as u32,
-            offset: blocks[block].len() as u32,
-            full_len: full.len() as u32,
-            availability_len: availability.len() as u32,
-        });
-        blocks[block].extend_from_slice(full);
-        blocks[block].extend_from_slice(availability);
+            ..Entry::default()
+        };
+        let entry = catalogue.store(entry, record);
+        catalogue.entries.push(entry);
+    }
+
+    /// Notes a location that a row has without a record.
+    pub fn name_location(&mut self, location: &str) {
+        self.0.locations.intern(location);
     }
 
     /// Forgets all but the first `len` records.
@@ -219,10 +314,14 @@ impl Builder {
             let entry = entries[index];
             let same = |e: &&mut Entry| (e.sku, e.location) == (entry.sku, entry.location);
             if let Some(earlier) = entries[..kept].last_mut().filter(same) {
-                let catalogue = &catalogue;
-                let record = |entry| Record { catalogue, entry };
-                if let Keep::Later = resolve(record(earlier), record(&entry))? {
-                    *earlier = entry;
+                let record = |entry| Record {
+                    catalogue: &catalogue,
+                    entry,
+                };
+                match resolve(record(earlier), record(&entry))? {
+                    Keep::Earlier => {}
+                    Keep::Later => *earlier = entry,
+                    Keep::New(record) => *earlier = catalogue.store(*earlier, &record),
                 }
             } else {
                 entries[kept] = entry;

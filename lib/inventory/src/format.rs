@@ -2,6 +2,10 @@
 //!
 //! Key `{sku:<id>}:<view>` is a hash from location to the JSON that the API emits.
 
+use std::ops::Range;
+
+use memchr::memmem;
+
 /// The longest SKU or location, in bytes.
 pub const MAX_NAME_BYTES: usize = 256;
 /// The most SKUs in one request.
@@ -10,6 +14,16 @@ pub const MAX_SKUS: usize = 10_000;
 pub const MAX_LOCATIONS: usize = 1_000;
 
 pub const KEY_PREFIX: &str = "{sku:";
+
+/// The hash in which `ingest` keeps what concerns the whole store. No SKU is empty, so no SKU has
+/// this key.
+pub const STATE_KEY: &str = "{sku:}:state";
+/// Its field for when a load or a feed last wrote, in seconds since 1970 on Redis's clock.
+pub const WRITTEN_FIELD: &str = "written";
+
+pub(crate) const QUANTITY: &str = ",\"quantity\":";
+/// The member that `full` has in a record that is out of stock whatever its quantity.
+pub const OUT_OF_STOCK: &str = ",\"in_stock\":false";
 
 /// One rendering of every record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -41,8 +55,35 @@ impl View {
     }
 
     pub fn key(self, sku: &[u8]) -> Vec<u8> {
-        [KEY_PREFIX.as_bytes(), sku, self.key_suffix().as_bytes()].concat()
+        key(sku, self.key_suffix())
     }
+}
+
+/// A key of a SKU. `suffix` starts with the closing brace.
+pub fn key(sku: &[u8], suffix: &str) -> Vec<u8> {
+    [KEY_PREFIX.as_bytes(), sku, suffix.as_bytes()].concat()
+}
+
+/// Where the quantity is in a record that `ingest` rendered. The SKU and location come first, and
+/// a quote inside them is escaped, so the first match is it.
+pub(crate) fn quantity_span(full: &[u8]) -> Option<Range<usize>> {
+    let start = memmem::find(full, QUANTITY.as_bytes())? + QUANTITY.len();
+    Some(start..start + memchr::memchr2(b',', b'}', &full[start..])?)
+}
+
+pub(crate) fn quantity_of(full: &[u8]) -> Option<&str> {
+    str::from_utf8(&full[quantity_span(full)?]).ok()
+}
+
+/// Whether a record of either view has `"in_stock":false`.
+pub fn is_marked_out_of_stock(json: &[u8]) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Stock {
+        in_stock: bool,
+    }
+    json.ends_with(b",\"in_stock\":false}")
+        || !json.ends_with(b",\"in_stock\":true}")
+            && serde_json::from_slice(json).is_ok_and(|stock: Stock| !stock.in_stock)
 }
 
 /// The SKU and view that a key holds, if it is one of ours.

@@ -1,10 +1,13 @@
 //! Inventory records: their format in Redis, and the readers that render them from files.
 
 mod catalogue;
+mod decimal;
 pub mod format;
 mod read;
+mod version;
 
 pub use catalogue::{Catalogue, Record, Sku};
 pub use read::{
-    Feed, FeedBatch, FileArgs, Inventory, Skipped, open, parse, read, read_with_progress,
+    Feed, FeedBatch, FileArgs, Inventory, LeftOut, Skipped, open, parse, read, read_with_progress,
 };
+pub use version::{Change, Version};

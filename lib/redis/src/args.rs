@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-/// Shared by `backend` and `ingest`.
+/// Shared by `backend`, `ingest` and `export`.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Redis", about = None, long_about = None)]
 pub struct RedisArgs {

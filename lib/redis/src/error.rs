@@ -2,6 +2,17 @@
 
 use crate::address::Address;
 
+/// Passing faults that have no code of their own: Redis's, then Envoy's, then twemproxy's.
+const OUTAGES: [&str; 7] = [
+    "max number of clients",
+    "upstream ",
+    "no upstream host",
+    "Connection refused",
+    "Connection reset",
+    "Connection timed out",
+    "Broken pipe",
+];
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The key's slot belongs to this other node.
@@ -42,7 +53,12 @@ impl ErrorKind {
             _ if error.contains("NOPERM") => Self::KeyDenied,
             "LOADING" | "BUSY" | "READONLY" | "MASTERDOWN" | "NOREPLICAS" | "CLUSTERDOWN"
             | "EXECABORT" => Self::Unavailable,
-            "ERR" if detail.starts_with("max number of clients") => Self::Unavailable,
+            _ if OUTAGES
+                .iter()
+                .any(|words| error.trim_start_matches("ERR ").starts_with(words)) =>
+            {
+                Self::Unavailable
+            }
             "ERR" => Self::Generic,
             _ => Self::Unknown,
         }
@@ -94,6 +110,8 @@ mod tests {
                 Unavailable,
             ),
             ("ERR max number of clients reached", Unavailable),
+            ("upstream failure", Unavailable),
+            ("ERR Connection timed out", Unavailable),
             ("ERR unknown command 'HELLO'", Generic),
         ] {
             assert_eq!(ErrorKind::of(error, &tcp("cache", 1)), kind, "{error}");

@@ -67,6 +67,17 @@ impl Topology {
         &self.shards
     }
 
+    pub fn assigned_slots(&self) -> usize {
+        let assigned = |slots: &[u16]| slots.iter().filter(|&&shard| shard != UNASSIGNED).count();
+        self.slots.as_deref().map_or(SLOTS, assigned)
+    }
+
+    /// Whether each slot has the same primary in both.
+    pub fn has_primaries_of(&self, other: &Self) -> bool {
+        let [these, others] = [self, other].map(|it| it.shards.iter().map(|shard| &shard.primary));
+        self.slots == other.slots && these.eq(others)
+    }
+
     /// The index in [`Self::shards`] of a SKU's shard, unless no node serves its slot.
     pub fn shard_of(&self, sku: &[u8]) -> Option<usize> {
         let index = self

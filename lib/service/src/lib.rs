@@ -27,7 +27,7 @@ pub use acceptor::{Acceptor, ListenArgs};
 pub use admission::{Admission, Refusal};
 pub use client::{Client, ListenerId};
 pub use phase::{Phase, phase};
-pub use process::run;
+pub use process::{job, run};
 pub use process_args::ProcessArgs;
 pub use server::Server;
 pub use settings::{Flags, Loader, Table, may_suggest};

@@ -2,18 +2,28 @@
 
 use encoding_rs::Encoding;
 
+use super::cell::check_length;
 use super::quantity::DecimalMark;
 
 #[derive(clap::Args, Clone, Debug, Default, PartialEq)]
 #[command(next_help_heading = "Reading the file")]
 pub struct FileArgs {
-    /// The column that holds the SKU [default: sku]
+    /// The column that holds the SKU. In JSON, any column may be a path such as a.b [default: sku]
     #[arg(long, value_name = "COLUMN")]
     pub(super) sku_column: Option<String>,
 
     /// The column that holds the location [default: location]
     #[arg(long, value_name = "COLUMN")]
     pub(super) location_column: Option<String>,
+
+    /// The location of every row, for a file that has none
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_parser = location,
+        conflicts_with_all = ["location_column", "location_columns"]
+    )]
+    pub(super) location: Option<String>,
 
     /// The column that holds the quantity [default: quantity]
     #[arg(long, value_name = "COLUMN")]
@@ -22,6 +32,18 @@ pub struct FileArgs {
     /// A yes-or-no column, in which "no" makes a record out of stock whatever its quantity
     #[arg(long, value_name = "COLUMN")]
     pub(super) in_stock_column: Option<String>,
+
+    /// A column of numbers or RFC 3339 times. An older version never replaces a newer one
+    #[arg(long, value_name = "COLUMN")]
+    pub(super) version_column: Option<String>,
+
+    /// What to do with rows that share a SKU and a location, such as lots [default: refuse them]
+    #[arg(long, value_name = "RULE")]
+    pub(super) duplicates: Option<Duplicates>,
+
+    /// The path of the array of records in a JSON document, such as data.items
+    #[arg(long, value_name = "PATH")]
+    pub(super) records: Option<String>,
 
     /// Name the columns of a file that has no header
     #[arg(long, value_name = "A,B,…", value_delimiter = ',')]
@@ -37,7 +59,7 @@ pub struct FileArgs {
     )]
     pub(super) location_columns: Vec<String>,
 
-    /// Publish only these columns beside sku, location and quantity [default: all]
+    /// Publish these columns beside sku, location and quantity; '*' is all, and '' none [default: none]
     #[arg(long, value_name = "COLUMN,…", value_delimiter = ',')]
     pub(super) keep: Vec<String>,
 
@@ -49,9 +71,93 @@ pub struct FileArgs {
     #[arg(long, value_name = "MARK")]
     pub(super) decimal: Option<DecimalMark>,
 
+    /// What quotes mean in a table [default: csv, but a file that could be either is refused]
+    #[arg(long, value_name = "STYLE")]
+    pub(super) quotes: Option<Quotes>,
+
     /// The worksheet to read [default: the only one that has the columns]
     #[arg(long, value_name = "NAME")]
     pub(super) sheet: Option<String>,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq)]
+pub enum Duplicates {
+    /// Add up their quantities
+    Sum,
+    /// Take the first of them
+    First,
+    /// Take the last of them
+    Last,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq)]
+pub enum Quotes {
+    /// A cell in quotes may hold separators and line ends, and doubles its own quotes
+    Csv,
+    /// Quotes are text, and every separator and line end counts
+    Literal,
+}
+
+impl FileArgs {
+    /// Whether `--keep` was given, if only to name no column.
+    pub fn has_keep(&self) -> bool {
+        !self.keep.is_empty()
+    }
+
+    pub fn has_versions(&self) -> bool {
+        self.version_column.is_some()
+    }
+
+    pub(super) fn sku_column(&self) -> &str {
+        self.sku_column.as_deref().unwrap_or("sku")
+    }
+
+    pub(super) fn location_column(&self) -> &str {
+        self.location_column.as_deref().unwrap_or("location")
+    }
+
+    pub(super) fn quantity_column(&self) -> &str {
+        self.quantity_column.as_deref().unwrap_or("quantity")
+    }
+
+    /// Every column that a flag names.
+    pub(super) fn named_columns(&self) -> impl Iterator<Item = &str> {
+        let single = [
+            &self.sku_column,
+            &self.location_column,
+            &self.quantity_column,
+            &self.in_stock_column,
+            &self.version_column,
+        ];
+        let lists = self.location_columns.iter().chain(&self.keep);
+        single
+            .into_iter()
+            .flatten()
+            .chain(lists)
+            .map(|name| name.trim())
+    }
+
+    pub(super) fn with_columns_renamed(&self, rename: fn(&str) -> &str) -> Self {
+        let mut args = self.clone();
+        let single = [
+            &mut args.sku_column,
+            &mut args.location_column,
+            &mut args.quantity_column,
+            &mut args.in_stock_column,
+            &mut args.version_column,
+        ];
+        let lists = args.location_columns.iter_mut().chain(&mut args.keep);
+        for name in single.into_iter().flatten().chain(lists) {
+            *name = rename(name.trim()).to_owned();
+        }
+        args
+    }
+}
+
+fn location(text: &str) -> anyhow::Result<String> {
+    let name = text.trim();
+    anyhow::ensure!(!name.is_empty(), "a location cannot be blank");
+    check_length(name).map(|()| name.to_owned())
 }
 
 fn pattern(text: &str) -> Result<String, &'static str> {

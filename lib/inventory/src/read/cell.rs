@@ -4,8 +4,12 @@ use std::borrow::Cow;
 use std::fmt;
 
 use anyhow::{Result, bail, ensure};
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
 
+use super::quantity;
 use crate::format::MAX_NAME_BYTES;
+use crate::version::TIME_PREFIX;
 
 #[derive(Clone, Copy)]
 pub enum Cell<'a> {
@@ -56,7 +60,7 @@ impl<'a> Cell<'a> {
     /// The text of a scalar. JSON's null has none.
     pub fn text(self) -> Result<Cow<'a, str>> {
         let Self::Json(raw) = self else {
-            return Ok(self.raw().into());
+            return Ok(unguarded(self.raw()).into());
         };
         Ok(match raw.as_bytes() {
             [b'"', ..] if raw.contains('\\') => serde_json::from_str::<String>(raw)?.into(),
@@ -81,7 +85,9 @@ impl<'a> Cell<'a> {
                  format the column as text and enter it again"
             ),
             // Fixed-width exports pad with NUL.
-            Self::Text(text) | Self::Number(text) => text.trim_end_matches('\0').trim().into(),
+            Self::Text(text) | Self::Number(text) => {
+                unguarded(text.trim_end_matches('\0').trim()).into()
+            }
             Self::Json(raw @ ("true" | "false")) => bail!("{raw} is neither text nor a number"),
             // Data frames write whole numbers as 42.0 once their column has a gap.
             Self::Json(raw) => Self::Json(raw.strip_suffix(".0").unwrap_or(raw)).text()?,
@@ -90,19 +96,52 @@ impl<'a> Cell<'a> {
         Ok(Some(name).filter(|name| !is_blank(name)))
     }
 
-    /// Whether an in-stock cell says no. A blank one leaves it to the quantity.
+    /// Appends the cell as the text of a [`Version`](crate::Version).
+    pub fn version(self, out: &mut Vec<u8>) -> Result<()> {
+        let text = self.text()?;
+        let text = text.trim();
+        if !text.contains(':') && quantity::exact(text, out).is_ok() {
+            return Ok(());
+        }
+        let Ok(time) = OffsetDateTime::parse(text, &Rfc3339) else {
+            bail!(
+                "{} is not a version; write a number, or a time with its zone, such as \
+                 2026-03-01T09:30:00Z",
+                quoted(text)
+            );
+        };
+        out.push(TIME_PREFIX as u8);
+        quantity::exact(&format!("{}e-9", time.unix_timestamp_nanos()), out)
+    }
+
+    /// Whether an in-stock cell says no. A blank one, or a backorder, leaves it to the quantity.
     pub fn is_false(self) -> Result<bool> {
         let text = self.text()?;
         let word = text.trim().to_lowercase().replace(['_', '-'], " ");
         match word.strip_suffix(".0").unwrap_or(&word) {
             "0" | "false" | "f" | "no" | "n" | "out of stock" | "outofstock" => Ok(true),
             "1" | "true" | "t" | "yes" | "y" | "in stock" | "instock" | "" => Ok(false),
+            "backorder" | "on backorder" | "onbackorder" => Ok(false),
             _ => bail!(
                 "{} is neither yes nor no; use 1 and 0, true and false, or yes and no",
                 quoted(&text)
             ),
         }
     }
+}
+
+/// Removes what keeps a spreadsheet from taking text for a number or a formula: `="007"`, `'007`
+/// or `'-3`. The apostrophe of `'90s` stays.
+fn unguarded(text: &str) -> &str {
+    if let Some(rest) = text.strip_prefix('\'') {
+        let is_numeric = rest.starts_with(|first: char| first.is_ascii_digit())
+            && (rest.chars()).all(|symbol| symbol.is_ascii_digit() || ".,-+/eE ".contains(symbol));
+        if is_numeric || rest.starts_with(['0', '=', '+', '-', '@']) {
+            return rest;
+        }
+    }
+    let formula = (text.strip_prefix("=\"")).and_then(|rest| rest.strip_suffix('"'));
+    formula.filter(|inner| !inner.contains('"')).unwrap_or(text)
 }
 
 fn is_blank(text: &str) -> bool {

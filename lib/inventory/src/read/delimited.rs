@@ -2,11 +2,12 @@
 //! because one stray quote would otherwise swallow the rows after it.
 
 use std::io::BufRead;
+use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use csv_core::ReadRecordResult;
 
-use super::args::FileArgs;
+use super::args::{FileArgs, Quotes};
 use super::cell::{Cell, Position, quoted};
 use super::json;
 use super::quantity::DecimalMark;
@@ -15,17 +16,18 @@ use super::table::{HeaderSearch, MAX_TITLE_ROWS, Table};
 use super::text::{BYTE_ORDER_MARK, LineCounter, MAX_RECORD_BYTES, utf8};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
+const LITERAL_HINT: &str = "if the file does not escape its quotes, add --quotes literal";
 
-/// Reads `text`, of which `head` is the start.
+/// Reads `text`, of which `head` is the start. Returns whether the last row has no line end.
 pub fn read(
     head: &[u8],
     text: impl BufRead,
     args: &FileArgs,
     sink: &mut impl RowSink,
-) -> Result<()> {
+) -> Result<bool> {
     let (mut table, separator, header_rows) = match Table::from_flag(args)? {
         Some(table) => {
-            let separator = guess_separator(head, table.width);
+            let separator = guess_separator(head, table.width, args.quotes);
             (table, separator, 0)
         }
         None => find_header(head, args)?,
@@ -35,7 +37,7 @@ pub fn read(
         table.default_mark = DecimalMark::Comma;
     }
 
-    let mut rows = Rows::new(text, separator);
+    let mut rows = Rows::new(text, separator, args.quotes);
     for _ in 0..header_rows {
         rows.advance()?;
     }
@@ -43,6 +45,9 @@ pub fn read(
     let header = rows.cells()?;
     rows.is_spaced = header.len() > 1 && header[1..].iter().all(|name| name.raw().starts_with(' '));
     let mut first_len = None;
+    let mut lacks_line_end = false;
+    // A file that quotes its header may put quotes around its other cells too.
+    rows.keeps_outer_quotes = header_rows > 0 && !rows.raw.starts_with(b"\"");
 
     while rows.advance()? {
         let position = rows.position;
@@ -50,27 +55,36 @@ pub fn read(
         if cells.iter().all(|cell| cell.is_blank()) {
             continue;
         }
-        rows.check_quotes()?;
+        lacks_line_end = !matches!(rows.raw.last(), Some(b'\r' | b'\n'));
+        match args.quotes {
+            Some(Quotes::Literal) => {}
+            Some(Quotes::Csv) => rows.check_quotes()?,
+            None => rows.check_quotes().and(rows.check_swallowed_rows(&table))?,
+        }
         // An exporter may end every row with a separator. One longer row has shifted cells.
         let usual_len = *first_len.get_or_insert(cells.len());
         ensure!(
             cells.len() == table.width || cells.len() > table.width && cells.len() == usual_len,
             "{position}: {} has {} cells for {} columns; look for a row that is cut short, \
-             or a cell that holds {:?} and needs quotes",
+             or a cell that holds {:?} and needs quotes{}",
             rows.excerpt(),
             cells.len(),
             table.width,
-            char::from(separator)
+            char::from(separator),
+            match args.quotes.is_none() && rows.raw.contains(&b'"') {
+                true => format!("; {LITERAL_HINT}"),
+                false => String::new(),
+            }
         );
         table.row(position, &cells, sink)?;
     }
-    Ok(())
+    Ok(lacks_line_end)
 }
 
 /// The first row that has the wanted columns under any separator, and the rows up to its end.
 fn find_header(head: &[u8], args: &FileArgs) -> Result<(Table, u8, usize)> {
     let mut search = HeaderSearch::default();
-    let mut candidates = SEPARATORS.map(|separator| Rows::new(head, separator));
+    let mut candidates = SEPARATORS.map(|separator| Rows::new(head, separator, args.quotes));
     let mut unreadable = None;
     for count in 1..=MAX_TITLE_ROWS {
         for rows in &mut candidates {
@@ -98,9 +112,9 @@ fn find_header(head: &[u8], args: &FileArgs) -> Result<(Table, u8, usize)> {
 }
 
 /// The separator that cuts the most of the first rows into `width` cells, or else into the most.
-fn guess_separator(head: &[u8], width: usize) -> u8 {
+fn guess_separator(head: &[u8], width: usize, quotes: Option<Quotes>) -> u8 {
     let fit = |&separator: &u8| {
-        let mut rows = Rows::new(head, separator);
+        let mut rows = Rows::new(head, separator, quotes);
         let lens = std::iter::from_fn(|| rows.advance().ok()?.then_some(rows.len));
         let lens: Vec<usize> = lens.take(MAX_TITLE_ROWS).collect();
         let fitting = lens.iter().filter(|&&len| len == width).count();
@@ -113,6 +127,9 @@ fn guess_separator(head: &[u8], width: usize) -> u8 {
 struct Rows<R> {
     text: R,
     separator: u8,
+    quotes: Option<Quotes>,
+    /// Under `--quotes literal`, whether those at both ends of a cell are text too.
+    keeps_outer_quotes: bool,
     /// Whether a space follows each separator.
     is_spaced: bool,
     parser: csv_core::Reader,
@@ -127,12 +144,17 @@ struct Rows<R> {
 }
 
 impl<R: BufRead> Rows<R> {
-    fn new(text: R, separator: u8) -> Self {
+    fn new(text: R, separator: u8, quotes: Option<Quotes>) -> Self {
         Self {
             text,
             separator,
+            quotes,
+            keeps_outer_quotes: false,
             is_spaced: false,
-            parser: csv_core::ReaderBuilder::new().delimiter(separator).build(),
+            parser: csv_core::ReaderBuilder::new()
+                .delimiter(separator)
+                .quoting(quotes != Some(Quotes::Literal))
+                .build(),
             lines: LineCounter::default(),
             position: Position::Line(1),
             raw: Vec::new(),
@@ -168,7 +190,8 @@ impl<R: BufRead> Rows<R> {
             self.len += ends;
             ensure!(
                 self.raw.len() <= MAX_RECORD_BYTES,
-                "{}: {} is longer than the limit of 1 MiB, or opens a quote that is never closed",
+                "{}: {} is longer than the limit of 1 MiB, or opens a quote that is never closed; \
+                 {LITERAL_HINT}",
                 self.position,
                 self.excerpt()
             );
@@ -189,7 +212,7 @@ impl<R: BufRead> Rows<R> {
             rest = unmarked;
         }
         if rest.len() < self.raw.len() {
-            let mut row = Rows::new(rest, self.separator);
+            let mut row = Rows::new(rest, self.separator, self.quotes);
             row.advance()?;
             (self.raw, self.bytes, self.ends, self.len) = (row.raw, row.bytes, row.ends, row.len);
         }
@@ -199,7 +222,16 @@ impl<R: BufRead> Rows<R> {
     fn fields(&self) -> impl Iterator<Item = &[u8]> {
         let mut start = 0;
         let ends = self.ends[..self.len].iter();
-        ends.map(move |&end| &self.bytes[std::mem::replace(&mut start, end)..end])
+        ends.map(move |&end| &self.bytes[self.unquoted(std::mem::replace(&mut start, end)..end)])
+    }
+
+    /// Narrows a cell's range in `bytes` to what is between its outer quotes, where those are not text.
+    fn unquoted(&self, range: Range<usize>) -> Range<usize> {
+        let may_strip = self.quotes == Some(Quotes::Literal) && !self.keeps_outer_quotes;
+        match self.bytes[range.clone()] {
+            [b'"', .., b'"'] if may_strip => range.start + 1..range.end - 1,
+            _ => range,
+        }
     }
 
     fn cells(&self) -> Result<Vec<Cell<'_>>> {
@@ -209,7 +241,7 @@ impl<R: BufRead> Rows<R> {
             std::str::from_utf8(&self.bytes[..self.ends[..self.len].last().map_or(0, |&end| end)]);
         let mut start = 0;
         for (column, &end) in self.ends[..self.len].iter().enumerate() {
-            let range = std::mem::replace(&mut start, end)..end;
+            let range = self.unquoted(std::mem::replace(&mut start, end)..end);
             let text = match row.ok().and_then(|row| row.get(range.clone())) {
                 Some(text) => text,
                 None => utf8(&self.bytes[range]).with_context(|| self.at(column))?,
@@ -220,6 +252,31 @@ impl<R: BufRead> Rows<R> {
             cells.push(Cell::Text(unspaced.unwrap_or(text)));
         }
         Ok(cells)
+    }
+
+    /// A title that starts with a quote, and an inch mark some rows later, make one valid cell.
+    fn check_swallowed_rows(&self, table: &Table) -> Result<()> {
+        let is_line_end = |byte: &u8| b"\r\n".contains(byte);
+        let raw = self.raw.trim_ascii_end();
+        if memchr::memchr2(b'\r', b'\n', raw).is_none() {
+            return Ok(());
+        }
+        let quantities = table.layout.stock.quantities();
+        let is_row = |line: &&[u8]| {
+            let cells: Vec<_> = line.split(|&byte| byte == self.separator).collect();
+            // Prose has commas, but rarely a tab.
+            let has_no_words = |&column: &usize| !cells[column].iter().any(u8::is_ascii_alphabetic);
+            cells.len() >= table.width
+                && (self.separator == b'\t' || quantities.iter().all(has_no_words))
+        };
+        ensure!(
+            self.raw.split(is_line_end).filter(is_row).count() < 2,
+            "{}: {} has a quote that runs over lines which look like rows; {LITERAL_HINT}, \
+             or if they are one cell, --quotes csv",
+            self.position,
+            self.excerpt()
+        );
+        Ok(())
     }
 
     /// Each cell that opens a quote must close it at its end, and double those between.
@@ -240,7 +297,7 @@ impl<R: BufRead> Rows<R> {
                 ensure!(
                     closed || padded,
                     "{}: {} opens a quote that does not close at the end of the cell; \
-                     write a quote inside a quoted cell as \"\"",
+                     write a quote inside a quoted cell as \"\", or {LITERAL_HINT}",
                     self.at(column),
                     quoted(&String::from_utf8_lossy(raw))
                 );

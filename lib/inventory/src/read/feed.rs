@@ -5,7 +5,8 @@ use std::io::{BufReader, Read};
 use anyhow::Result;
 
 use super::args::FileArgs;
-use super::json::{Lines, Objects};
+use super::json::Lines;
+use super::objects::Objects;
 use super::render::{Inventory, Renderer};
 use super::text::decode;
 
@@ -14,12 +15,13 @@ const READ_BYTES: usize = 1 << 20;
 pub struct Feed<'a> {
     text: BufReader<Box<dyn Read + 'a>>,
     lines: Lines,
-    objects: Objects<'a>,
+    objects: Objects,
     renderer: Renderer,
     last_line: u64,
 }
 
-/// The lines that one read completed. Where two name the same record, the later wins.
+/// The lines that one read completed. Where two name the same record, the one with the newer
+/// version wins, or else the later.
 pub struct FeedBatch {
     pub inventory: Inventory,
     pub bad_lines: u64,

@@ -5,6 +5,7 @@ use foldhash::HashSet;
 
 use super::args::FileArgs;
 use super::cell::{check_length, is_total, quoted};
+use super::left_out::LeftOut;
 
 /// The fields that every record starts with.
 const CORE_FIELDS: [&str; 3] = ["sku", "location", "quantity"];
@@ -16,8 +17,9 @@ pub enum Naming {
     Header,
     /// The value of `--columns`.
     Flag,
-    /// The keys of one JSON object. Other objects of the file may have more or fewer.
-    Keys,
+    /// The keys of one JSON object. Other objects of the file may have more or fewer. Those after
+    /// its `own` are paths that the flags name.
+    Keys { own: usize },
 }
 
 pub struct Layout {
@@ -26,6 +28,13 @@ pub struct Layout {
     pub stock: Stock,
     /// A JSON record may lack its `--in-stock-column` if it is a removal; this then holds the error.
     pub in_stock: Result<Option<usize>>,
+    /// The JSON key `in_stock`, and the column that is published under that name.
+    pub in_stock_key: Option<usize>,
+    pub in_stock_field: Option<usize>,
+    pub version: Option<usize>,
+    /// The columns that can tell two rows apart without showing in their records.
+    pub unpublished: Vec<usize>,
+    pub left_out: LeftOut,
     /// The other columns to publish, each with the `,"name":` that precedes its value.
     pub fields: Vec<(usize, String)>,
     /// The entries of `--keep` that name no column.
@@ -35,74 +44,82 @@ pub struct Layout {
 pub enum Stock {
     /// A row is one record.
     Long { location: usize, quantity: usize },
-    /// A row has a quantity column for each of these locations.
+    /// A row has a quantity column for each of these locations, or for the one of `--location`.
     Wide(Vec<(usize, String)>),
 }
 
 impl Layout {
     pub fn new(names: Vec<String>, naming: Naming, args: &FileArgs) -> Result<Self> {
-        let columns = Columns(&names);
-        let sku = columns.require("sku", &args.sku_column)?;
-        let in_stock = (args.in_stock_column.is_some())
-            .then(|| columns.require("in-stock", &args.in_stock_column))
-            .transpose();
-        let in_stock = match naming {
-            Naming::Keys => in_stock,
-            _ => Ok(in_stock?),
+        let columns = Columns {
+            names: &names,
+            naming,
         };
+        let sku = columns.require("sku", &args.sku_column)?;
+        let optional = |role, flag: &Option<String>| {
+            (flag.is_some().then(|| columns.require(role, flag))).transpose()
+        };
+        let version = optional("version", &args.version_column)?;
+        let in_stock = match optional("in-stock", &args.in_stock_column) {
+            in_stock if columns.are_keys() => in_stock,
+            in_stock => Ok(in_stock?),
+        };
+        let in_stock_key = names.iter().position(|name| name == "in_stock");
+        let in_stock_key = in_stock_key.filter(|_| columns.are_keys());
+        let mut state = Vec::from_iter(version);
+        state.extend(in_stock.iter().flatten());
+        let (mut kept, not_found) = columns.kept(&args.keep)?;
 
-        let mut kept = Vec::new();
-        let mut not_found = Vec::new();
-        for name in args.keep.iter().filter(|name| !name.trim().is_empty()) {
-            match columns.find(name, Origin::Flag)? {
-                Some(column) => kept.push((column, name.trim().to_owned())),
-                None if CORE_FIELDS.contains(&name.trim()) => {}
-                None if naming == Naming::Keys => not_found.push(name.clone()),
-                None => return Err(columns.missing(name, "check --keep")),
-            }
-        }
-
-        let mut is_core = vec![false; names.len()];
-        is_core[sku] = true;
-        let stock = if args.location_columns.is_empty() {
+        let stock = if let Some(location) = &args.location {
+            let quantity = columns.require("quantity", &args.quantity_column)?;
+            Stock::Wide(vec![(quantity, location.clone())])
+        } else if args.location_columns.is_empty() {
             let location = columns.require("location", &args.location_column)?;
             let quantity = columns.require("quantity", &args.quantity_column)?;
-            is_core[location] = true;
-            is_core[quantity] = true;
             Stock::Long { location, quantity }
         } else {
             let is_taken = |column| {
-                column == sku
-                    || matches!(in_stock, Ok(Some(taken)) if taken == column)
-                    || kept.iter().any(|k| k.0 == column)
+                column == sku || state.contains(&column) || kept.iter().any(|k| k.0 == column)
             };
-            let locations = columns.locations(&args.location_columns, naming, is_taken)?;
-            for &(column, _) in &locations {
-                is_core[column] = true;
-            }
-            Stock::Wide(locations)
+            Stock::Wide(columns.locations(&args.location_columns, is_taken)?)
         };
+        let quantities = stock.quantities();
+        let mut is_used = vec![false; names.len()];
+        is_used[sku] = true;
+        quantities.iter().for_each(|&column| is_used[column] = true);
+        if let Stock::Long { location, .. } = stock {
+            is_used[location] = true;
+        }
 
-        if args.keep.is_empty() {
+        if args.keep.iter().any(|name| name.trim() == "*") {
             kept.extend(
-                names
-                    .iter()
-                    .enumerate()
-                    .filter_map(|(column, name)| match naming {
-                        Naming::Keys => Some((column, name.clone())),
-                        _ if name.trim().is_empty() => None,
-                        Naming::Flag => Some((column, name.trim().to_owned())),
-                        Naming::Header => Some((column, normalize(name))),
-                    }),
+                columns
+                    .own()
+                    .map(|column| (column, columns.published(column))),
             );
         }
-        kept.retain(|&(column, _)| !is_core[column]);
+        kept.retain(|&(column, _)| !std::mem::replace(&mut is_used[column], true));
+        let in_stock_field = kept.iter().find(|(_, name)| name == "in_stock");
+        state.iter().for_each(|&column| is_used[column] = true);
+
+        let mut left_out = LeftOut::default();
+        for column in columns.own().filter(|&column| !is_used[column]) {
+            left_out.insert(names[column].trim());
+        }
+        let mut unpublished: Vec<_> = (0..names.len()).filter(|&at| !is_used[at]).collect();
+        if quantities.len() > 1 {
+            unpublished.extend(quantities);
+        }
         Ok(Self {
+            in_stock_field: in_stock_field.map(|&(column, _)| column),
             fields: fields(kept)?,
             names,
             sku,
             stock,
             in_stock,
+            in_stock_key,
+            version,
+            unpublished,
+            left_out,
             not_found,
         })
     }
@@ -115,32 +132,44 @@ impl Layout {
 
     /// Whether a row gives no record when this column is blank.
     pub fn needs(&self, column: usize) -> bool {
-        column == self.sku
-            || match &self.stock {
-                Stock::Long { quantity, .. } => column == *quantity,
-                Stock::Wide(locations) => locations.iter().any(|(at, _)| *at == column),
-            }
+        self.is_name(column) || self.stock.quantities().contains(&column)
     }
 
-    /// How much a row looks like the header, to choose which row an error describes.
-    pub fn header_score(names: &[String], args: &FileArgs) -> (usize, usize) {
-        let flags = [
-            &args.sku_column,
-            &args.location_column,
-            &args.quantity_column,
+    /// Whether a column has any effect on the records.
+    pub fn uses(&self, column: usize) -> bool {
+        column < self.names.len() && (self.needs(column) || !self.unpublished.contains(&column))
+    }
+
+    /// How much a row looks like the header, to choose which row an error describes. Data has
+    /// numbers, and a title has one cell.
+    pub fn header_score(names: &[String], args: &FileArgs) -> (usize, bool, usize) {
+        let wanted = [
+            args.sku_column(),
+            args.location_column(),
+            args.quantity_column(),
         ];
-        let wanted = (flags.into_iter().zip(CORE_FIELDS))
-            .map(|(flag, default)| flag.as_deref().unwrap_or(default));
-        let found =
-            wanted.filter(|name| !matches!(Columns(names).find(name, Origin::Default), Ok(None)));
+        let found = (wanted.iter()).filter(|name| Self::has_column(names, name));
         let filled = names.iter().filter(|name| !name.trim().is_empty());
-        (found.count(), filled.count())
+        let is_word = |name: &&String| name.chars().any(char::is_alphabetic);
+        let words = filled.clone().filter(is_word).count();
+        (found.count(), words > 1 && words == filled.count(), words)
     }
 
-    /// Whether the keys of an object are those of a record, not of a wrapper around records.
-    pub fn has_sku(names: &[String], args: &FileArgs) -> bool {
-        let wanted = args.sku_column.as_deref().unwrap_or("sku");
-        !matches!(Columns(names).find(wanted, Origin::Default), Ok(None))
+    pub fn has_column(names: &[String], wanted: &str) -> bool {
+        let naming = Naming::Header;
+        !matches!(
+            Columns { names, naming }.find(wanted, Origin::Default),
+            Ok(None)
+        )
+    }
+}
+
+impl Stock {
+    pub fn quantities(&self) -> Vec<usize> {
+        match self {
+            Self::Long { quantity, .. } => vec![*quantity],
+            Self::Wide(locations) => locations.iter().map(|&(column, _)| column).collect(),
+        }
     }
 }
 
@@ -170,32 +199,86 @@ enum Origin {
 }
 
 #[derive(Clone, Copy)]
-struct Columns<'a>(&'a [String]);
+struct Columns<'a> {
+    names: &'a [String],
+    naming: Naming,
+}
+
+/// Columns, each with the name under which it is published.
+type Kept = Vec<(usize, String)>;
 
 impl Columns<'_> {
+    fn are_keys(self) -> bool {
+        matches!(self.naming, Naming::Keys { .. })
+    }
+
+    /// The columns that `--keep '*'` publishes.
+    fn own(self) -> impl Iterator<Item = usize> {
+        (0..self.names.len()).filter(move |&column| match self.naming {
+            Naming::Keys { own } => column < own,
+            _ => !self.names[column].trim().is_empty(),
+        })
+    }
+
+    fn published(self, column: usize) -> String {
+        let name = &self.names[column];
+        match self.naming {
+            Naming::Keys { .. } => name.clone(),
+            Naming::Flag => name.trim().to_owned(),
+            Naming::Header => normalize(name),
+        }
+    }
+
+    /// The columns that `--keep` names, and its entries that name none.
+    fn kept(self, keep: &[String]) -> Result<(Kept, Vec<String>)> {
+        let mut kept = Vec::new();
+        let mut not_found = Vec::new();
+        for entry in keep.iter().filter(|name| !["", "*"].contains(&name.trim())) {
+            let name = entry.trim();
+            let passed_over = (name.strip_prefix("source_")).filter(|it| CORE_FIELDS.contains(it));
+            let found = match (self.find(name, Origin::Flag)?, passed_over) {
+                (None, Some(name)) => self.find(name, Origin::Flag)?,
+                (found, _) => found,
+            };
+            match found {
+                Some(column) => kept.push((column, name.to_owned())),
+                None if CORE_FIELDS.contains(&name) => {}
+                None if self.are_keys() => not_found.push(entry.clone()),
+                None => return Err(self.missing(name, "check --keep")),
+            }
+        }
+        Ok((kept, not_found))
+    }
+
     fn require(self, role: &str, flag: &Option<String>) -> Result<usize> {
         let wanted = flag.as_deref().unwrap_or(role);
         let origin = flag.as_ref().map_or(Origin::Default, |_| Origin::Flag);
         self.find(wanted, origin)?.ok_or_else(|| {
             let otherwise = match role {
+                "sku" if self.are_keys() => {
+                    ", which takes a path such as a.b, or name the array of records with --records"
+                }
                 "sku" => ", or name the columns of a file without a header with --columns",
-                "location" => ", or read a column per location with --location-columns",
+                "location" => {
+                    ", give every row one location with --location NAME, \
+                     or read a column per location with --location-columns"
+                }
                 _ => "",
             };
             self.missing(wanted, &format!("pick one with --{role}-column{otherwise}"))
         })
     }
 
-    /// Ignores case and padding, and failing that, punctuation. Among several matches, only a
-    /// name from a flag that matches exactly decides.
+    /// Ignores case and padding, and failing that, punctuation. Among several matches, an exact
+    /// one decides only if a flag names it or it is a JSON key.
     fn find(self, wanted: &str, origin: Origin) -> Result<Option<usize>> {
         for simplify in [normalize, alphanumerics] {
             let simple = simplify(wanted);
-            let mut found: Vec<usize> = (0..self.0.len())
-                .filter(|&column| !simple.is_empty() && simplify(&self.0[column]) == simple)
+            let mut found: Vec<usize> = (0..self.names.len())
+                .filter(|&column| !simple.is_empty() && simplify(&self.names[column]) == simple)
                 .collect();
-            let is_exact = |column: &usize| self.0[*column].trim() == wanted.trim();
-            if origin == Origin::Flag && found.iter().any(is_exact) {
+            let is_exact = |column: &usize| self.names[*column].trim() == wanted.trim();
+            if (origin == Origin::Flag || self.are_keys()) && found.iter().any(is_exact) {
                 found.retain(is_exact);
             }
             match found[..] {
@@ -204,9 +287,9 @@ impl Columns<'_> {
                 [first, second, ..] => bail!(
                     "columns {} ({}) and {} ({}) could both be {}; rename one",
                     first + 1,
-                    quoted(&self.0[first]),
+                    quoted(&self.names[first]),
                     second + 1,
-                    quoted(&self.0[second]),
+                    quoted(&self.names[second]),
                     quoted(wanted)
                 ),
             }
@@ -217,7 +300,6 @@ impl Columns<'_> {
     fn locations(
         self,
         patterns: &[String],
-        naming: Naming,
         is_taken: impl Fn(usize) -> bool,
     ) -> Result<Vec<(usize, String)>> {
         let missing = |pattern| self.missing(pattern, "check --location-columns");
@@ -226,7 +308,7 @@ impl Columns<'_> {
             let before = locations.len();
             if let Some((prefix, suffix)) = pattern.split_once('*') {
                 let free = self
-                    .0
+                    .names
                     .iter()
                     .enumerate()
                     .filter(|(column, _)| !is_taken(*column));
@@ -237,7 +319,7 @@ impl Columns<'_> {
             } else if let Some(column) = self.find(pattern, Origin::Flag)? {
                 locations.push((column, pattern.clone()));
             }
-            if locations.len() == before && naming != Naming::Keys {
+            if locations.len() == before && !self.are_keys() {
                 return Err(missing(pattern));
             }
         }
@@ -253,9 +335,14 @@ impl Columns<'_> {
     }
 
     fn missing(self, wanted: &str, fix: &str) -> anyhow::Error {
-        let mut found: Vec<String> = self.0.iter().take(100).map(|n| quoted(n.trim())).collect();
-        if found.len() < self.0.len() {
-            found.push(format!("and {} more", self.0.len() - found.len()));
+        let mut found: Vec<String> = self
+            .names
+            .iter()
+            .take(100)
+            .map(|n| quoted(n.trim()))
+            .collect();
+        if found.len() < self.names.len() {
+            found.push(format!("and {} more", self.names.len() - found.len()));
         }
         let is_garbled = found
             .iter()

@@ -3,10 +3,14 @@
 mod args;
 mod cell;
 mod delimited;
+mod duplicates;
+mod event;
 mod feed;
 mod json;
 mod layout;
-mod number_format;
+mod left_out;
+mod object;
+mod objects;
 mod quantity;
 mod render;
 mod render_thread;
@@ -24,9 +28,11 @@ use indicatif::ProgressBar;
 
 pub use args::FileArgs;
 pub use feed::{Feed, FeedBatch};
+pub use left_out::LeftOut;
 use render::Renderer;
 pub use render::{Inventory, Skipped};
 use text::{MAX_RECORD_BYTES, decode};
+use workbook::SAVE_AS;
 
 /// Reads the file at `path`, or standard input for `-`.
 pub fn read(path: &Path, args: &FileArgs) -> Result<Inventory> {
@@ -62,15 +68,16 @@ fn name(path: &Path) -> String {
 /// a pipe has no name.
 pub fn parse(mut source: impl Read, args: &FileArgs) -> Result<Inventory> {
     let mut renderer = Renderer::new(args);
-    let mut magic = take(&mut source, 4)?;
+    let magic = take(&mut source, 4)?;
+    let mut lacks_line_end = false;
     match magic[..] {
-        [b'P', b'K', 3, 4] => {
-            source.read_to_end(&mut magic)?;
-            workbook::read(magic, args, &mut renderer)?;
+        [b'P', b'K', 3, 4] | [0xD0, 0xCF, 0x11, 0xE0] => {
+            workbook::read(Cursor::new(magic).chain(source), args, &mut renderer)?;
         }
-        [0xD0, 0xCF, 0x11, 0xE0] => {
-            bail!("this is an old .xls workbook, or one with a password; save it as .xlsx or CSV")
+        [0x09, 0x00 | 0x02 | 0x04 | 0x08, _, 0x00] => {
+            bail!("this is a worksheet of Excel 4 or older; {SAVE_AS}")
         }
+        [b'%', b'P', b'D', b'F'] => bail!("this is a PDF; export the report as .xlsx or CSV"),
         [0x1F, 0x8B, ..] => bail!("this file is compressed; pipe it in: zcat FILE | everyhop …"),
         _ => {
             let mut text = decode(Cursor::new(magic).chain(source), args);
@@ -84,14 +91,41 @@ pub fn parse(mut source: impl Read, args: &FileArgs) -> Result<Inventory> {
                      add --encoding utf-16le"
                 );
             }
+            if is_markup(&head) {
+                bail!(
+                    "this is HTML or XML, whatever its name; open it in a spreadsheet and {SAVE_AS}"
+                );
+            }
             let text = BufReader::with_capacity(1 << 16, head.as_slice().chain(text));
-            render_thread::run(&mut renderer, |rows| match json::is_json(&head) {
-                true => json::read(&head, text, args, rows),
-                false => delimited::read(&head, text, args, rows),
-            })?;
+            lacks_line_end =
+                render_thread::run(&mut renderer, |rows| match json::is_json(&head) {
+                    true => json::read(&head, text, args, rows),
+                    false => delimited::read(&head, text, args, rows),
+                })?;
         }
     }
-    renderer.finish()
+    Ok(Inventory {
+        lacks_line_end,
+        ..renderer.finish()?
+    })
+}
+
+/// Many ERPs save a web page, or Excel 2003's XML, under the name `.xls`.
+fn is_markup(head: &[u8]) -> bool {
+    let head = head.trim_ascii_start();
+    let openings = [
+        "<?xml",
+        "<!doctype",
+        "<html",
+        "<table",
+        "<meta",
+        "<style",
+        "<div",
+        "mime-version:",
+    ];
+    openings.iter().any(|opening| {
+        (head.get(..opening.len())).is_some_and(|it| it.eq_ignore_ascii_case(opening.as_bytes()))
+    })
 }
 
 fn take(source: &mut impl Read, limit: usize) -> io::Result<Vec<u8>> {

@@ -140,6 +140,17 @@ pub fn is_positive(number: &[u8]) -> bool {
     number != b"0" && !number.starts_with(b"-")
 }
 
+/// `parent` is how WooCommerce says that a variation has no stock of its own.
+pub fn is_blank(text: &str) -> bool {
+    text.trim().is_empty() || text.trim().eq_ignore_ascii_case("parent")
+}
+
+/// Whether it is zero under either decimal mark.
+pub fn is_zero(text: &str) -> bool {
+    let digits = split_sign(text).1;
+    digits.contains('0') && digits.chars().all(|symbol| "0.,".contains(symbol))
+}
+
 fn not_a_number(text: &str) -> anyhow::Error {
     anyhow!(
         "{} is not a quantity; write a number, \"not stocked\" or nothing",

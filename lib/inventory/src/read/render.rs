@@ -1,55 +1,77 @@
 //! Renders rows into records: the one place that says what a record's JSON is.
 
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
 use anyhow::{Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
+use foldhash::quality::FixedState;
 use serde::Serialize;
 
-use super::args::FileArgs;
-use super::cell::{Cell, Position, is_total, quoted};
-use super::layout::Stock;
+use super::args::{Duplicates, FileArgs};
+use super::cell::{Cell, is_total, quoted};
+use super::duplicates::{self, Origin};
+use super::layout::{Layout, Stock};
+use super::left_out::LeftOut;
 use super::quantity::{self, Quantities};
 use super::row::{Row, RowSink};
 use super::text::MAX_RECORD_BYTES;
-use crate::catalogue::{Builder, Catalogue, Keep, Record};
-use crate::format::View;
+use crate::Version;
+use crate::catalogue::{Builder, Catalogue, Rendered};
+use crate::format::{OUT_OF_STOCK, QUANTITY};
 
 /// Keeps every count of the catalogue well within 32 bits.
 const MAX_RECORDS: usize = 1_000_000_000;
 /// How deep arrays and objects may nest within a value.
 const MAX_DEPTH: usize = 32;
-const QUANTITY: &str = ",\"quantity\":";
 
 /// A file that was read and found valid.
 pub struct Inventory {
     pub catalogue: Catalogue,
     pub skipped: Skipped,
+    pub left_out: LeftOut,
+    /// The last row has no line end, as in a file that was cut short.
+    pub lacks_line_end: bool,
 }
 
 /// What was in the file and gave no record.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Skipped {
     pub blank_sku: u64,
+    /// Rows with no location and a quantity of zero.
+    pub blank_location: u64,
     pub blank_quantity: u64,
-    /// Records that repeat an earlier one.
+    /// Rows for a SKU and location that another row has too.
     pub repeated: u64,
 }
 
 pub struct Renderer {
     /// What `--encoding` names, unless that has U+FFFD of its own.
     legacy_encoding: Option<&'static Encoding>,
+    duplicates: Option<Duplicates>,
     quantities: Quantities,
+    /// Whether versions are times, once there has been one.
+    versions_are_times: Option<bool>,
     builder: Builder,
     /// Where each record of the builder came from.
-    positions: Vec<Position>,
+    origins: Vec<Origin>,
     skipped: Skipped,
+    /// That of the latest row.
+    layout: Option<Arc<Layout>>,
+    left_out: LeftOut,
+    /// The other members of the current row's records.
     fields: Vec<u8>,
-    full: Vec<u8>,
-    availability: Vec<u8>,
+    unpublished: u64,
+    record: Rendered,
+    /// Bytes of records so far, and the most that there may be.
+    rendered_bytes: u64,
+    pub max_rendered_bytes: u64,
 }
 
 impl RowSink for Renderer {
     fn row(&mut self, row: Row) -> Result<()> {
         let layout = row.layout;
+        self.use_layout(layout);
         // The decoder replaces what it cannot read, which could make two SKUs one.
         if let Some(encoding) = self.legacy_encoding {
             for (column, cell) in row.cells.iter().enumerate().take(layout.names.len()) {
@@ -66,24 +88,11 @@ impl RowSink for Renderer {
             self.skipped.blank_sku += 1;
             return Ok(());
         };
-        self.fields.clear();
-        for (column, prefix) in &layout.fields {
-            self.fields.extend_from_slice(prefix.as_bytes());
-            row.read(*column, |cell| match cell {
-                Cell::Json(value) => compact_json(value, &mut self.fields),
-                _ => Ok(serde_json::to_writer(&mut self.fields, cell.raw())?),
-            })?;
-        }
+        self.render_fields(row)?;
         match &layout.stock {
             &Stock::Long { location, quantity } => match row.read(location, Cell::name)? {
                 Some(location) => self.record(row, &sku, &location, quantity),
-                None if row.read(quantity, Cell::text)?.trim().is_empty()
-                    && row.cells[quantity].raw() != "null" =>
-                {
-                    self.skipped.blank_quantity += 1;
-                    Ok(())
-                }
-                None => bail!("{}: SKU {} has no location", row.at(location), quoted(&sku)),
+                None => self.skip_without_location(row, &sku, location, quantity),
             },
             Stock::Wide(_) if is_total(&sku) => bail!(
                 "{}: {} is a sum of the rows, not a SKU; remove the row",
@@ -102,36 +111,106 @@ impl Renderer {
             legacy_encoding: args
                 .encoding
                 .filter(|named| named.output_encoding() != UTF_8),
+            duplicates: args.duplicates,
             quantities: Quantities::new(args.decimal),
+            versions_are_times: None,
             builder: Builder::default(),
-            positions: Vec::new(),
+            origins: Vec::new(),
             skipped: Skipped::default(),
+            layout: None,
+            left_out: LeftOut::default(),
             fields: Vec::new(),
-            full: Vec::new(),
-            availability: Vec::new(),
+            unpublished: 0,
+            record: Rendered::default(),
+            rendered_bytes: 0,
+            max_rendered_bytes: u64::MAX,
         }
     }
 
+    fn use_layout(&mut self, layout: &Arc<Layout>) {
+        if !(self.layout.as_ref()).is_some_and(|latest| Arc::ptr_eq(latest, layout)) {
+            self.left_out.merge(&layout.left_out);
+            self.layout = Some(layout.clone());
+        }
+    }
+
+    fn render_fields(&mut self, row: Row) -> Result<()> {
+        let layout = row.layout;
+        // A removal need not have a valid in-stock cell, so any error waits for `render`.
+        let is_marked = row.is_marked_out_of_stock().unwrap_or(false);
+        self.fields.clear();
+        if is_marked && layout.in_stock_field.is_none() {
+            self.fields.extend_from_slice(OUT_OF_STOCK.as_bytes());
+        }
+        for (column, prefix) in &layout.fields {
+            if is_marked && layout.in_stock_field == Some(*column) {
+                self.fields.extend_from_slice(OUT_OF_STOCK.as_bytes());
+                continue;
+            }
+            self.fields.extend_from_slice(prefix.as_bytes());
+            row.read(*column, |cell| match cell {
+                Cell::Json(value) => compact_json(value, &mut self.fields),
+                _ => Ok(serde_json::to_writer(&mut self.fields, cell.raw())?),
+            })?;
+        }
+        // A sum, so that the order of an object's keys does not count.
+        self.unpublished = (layout.unpublished.iter()).fold(0, |sum: u64, &column| {
+            let cell = (&layout.names[column], row.cells[column].raw().trim_ascii());
+            sum.wrapping_add(FixedState::default().hash_one(cell))
+        });
+        Ok(())
+    }
+
+    /// Stock reports list a SKU that is nowhere with a quantity of zero.
+    fn skip_without_location(
+        &mut self,
+        row: Row,
+        sku: &str,
+        location: usize,
+        quantity: usize,
+    ) -> Result<()> {
+        let text = row.read(quantity, Cell::text)?;
+        if quantity::is_blank(&text) && row.cells[quantity].raw() != "null" {
+            self.skipped.blank_quantity += 1;
+        } else if quantity::is_zero(text.trim()) {
+            self.skipped.blank_location += 1;
+        } else {
+            bail!("{}: SKU {} has no location", row.at(location), quoted(sku));
+        }
+        Ok(())
+    }
+
     fn record(&mut self, row: Row, sku: &str, location: &str, quantity: usize) -> Result<()> {
-        self.full.clear();
-        self.availability.clear();
+        self.record.clear();
         let cell = row.cells[quantity];
         match row.read(quantity, Cell::text)?.trim() {
             "" if matches!(cell, Cell::Json("null")) => {}
-            "" => {
+            text if quantity::is_blank(text) => {
                 self.skipped.blank_quantity += 1;
+                self.builder.name_location(location);
                 return Ok(());
             }
             text if text.eq_ignore_ascii_case("not stocked") => {}
             text => self.render(row, sku, location, (quantity, text))?,
         }
+        if let Some(column) = row.layout.version {
+            row.read(column, |cell| self.render_version(cell))?;
+        }
         ensure!(
-            self.positions.len() < MAX_RECORDS,
+            self.origins.len() < MAX_RECORDS,
             "a file may hold {MAX_RECORDS} records"
         );
-        self.builder
-            .add(sku, location, &self.full, &self.availability);
-        self.positions.push(row.position);
+        self.rendered_bytes += self.record.full.len() as u64;
+        ensure!(
+            self.rendered_bytes <= self.max_rendered_bytes,
+            "the records take more than the limit of {} MiB; save the sheet as CSV",
+            self.max_rendered_bytes >> 20
+        );
+        self.builder.add(sku, location, &self.record);
+        self.origins.push(Origin {
+            position: row.position,
+            unpublished: self.unpublished,
+        });
         Ok(())
     }
 
@@ -142,13 +221,12 @@ impl Renderer {
         location: &str,
         (quantity, text): (usize, &str),
     ) -> Result<()> {
-        let full = &mut self.full;
-        let availability = &mut self.availability;
+        let full = &mut self.record.full;
         full.extend_from_slice(b"{\"sku\":");
         serde_json::to_writer(&mut *full, sku)?;
         full.extend_from_slice(b",\"location\":");
         serde_json::to_writer(&mut *full, location)?;
-        availability.extend_from_slice(full);
+        self.record.availability.extend_from_slice(full);
 
         full.extend_from_slice(QUANTITY.as_bytes());
         let number = full.len();
@@ -157,96 +235,94 @@ impl Renderer {
             Cell::Json(raw) if !raw.starts_with('"') => quantity::exact(raw, full),
             _ => (self.quantities).read(text, row.default_mark, || row.at(quantity), full),
         })?;
-        let is_marked_out_of_stock = match &row.layout.in_stock {
-            Ok(Some(column)) => row.read(*column, Cell::is_false)?,
-            Ok(None) => false,
-            Err(missing) => bail!("{}: {missing}", row.position),
-        };
-        availability.extend_from_slice(
-            if quantity::is_positive(&full[number..]) && !is_marked_out_of_stock {
-                b",\"in_stock\":true}"
-            } else {
-                b",\"in_stock\":false}"
-            },
-        );
+        let is_in_stock = !row.is_marked_out_of_stock()? && quantity::is_positive(&full[number..]);
 
         full.extend_from_slice(&self.fields);
         full.push(b'}');
         ensure!(
             full.len() <= MAX_RECORD_BYTES,
-            "{}: the record takes {} bytes, and the limit is 1 MiB; leave out columns with --keep",
+            "{}: the record takes {} bytes, and the limit is 1 MiB; name fewer columns in --keep",
             row.position,
             full.len()
+        );
+        self.record.end_availability(is_in_stock);
+        Ok(())
+    }
+
+    fn render_version(&mut self, cell: Cell) -> Result<()> {
+        cell.version(&mut self.record.version)?;
+        let is_time = Version::new(std::str::from_utf8(&self.record.version)?).is_time();
+        ensure!(
+            *self.versions_are_times.get_or_insert(is_time) == is_time,
+            "{} cannot be compared with the earlier versions; use only numbers or only times",
+            quoted(cell.raw())
         );
         Ok(())
     }
 
     pub fn has_skipped_blanks(&self) -> bool {
-        self.skipped.blank_sku + self.skipped.blank_quantity > 0
+        self.skipped.total() > 0
     }
 
-    /// Ends a file, in which two rows for one record must agree.
+    /// Ends a file.
     pub fn finish(mut self) -> Result<Inventory> {
         self.quantities.confirm()?;
         let catalogue = self.builder.finish(|earlier, later| {
-            let mut values = [quantity_of(earlier), quantity_of(later)];
-            let availability = [earlier, later].map(|record| record.json(View::Availability));
-            if values[0] == values[1] && availability[0] != availability[1] {
-                values = availability.map(|json| match json.ends_with(b"true}") {
-                    true => "in stock",
-                    false => "out of stock",
-                });
-            }
-            ensure!(
-                values[0] == values[1],
-                "SKU {} at {} is {} on {} but {} on {}; correct or remove one of them",
-                quoted(earlier.sku()),
-                quoted(earlier.location()),
-                values[0],
-                self.positions[earlier.serial()],
-                values[1],
-                self.positions[later.serial()],
-            );
             self.skipped.repeated += 1;
-            Ok(Keep::Earlier)
+            let rows = [earlier, later].map(|record| (record, self.origins[record.serial()]));
+            duplicates::in_file(self.duplicates, rows)
         })?;
         Ok(Inventory {
             catalogue,
             skipped: self.skipped,
+            left_out: self.left_out,
+            lacks_line_end: false,
         })
     }
 
     /// Renders one line of a feed with `render`, and keeps none of it if that fails.
     pub fn all_or_nothing(&mut self, render: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let len = self.positions.len();
+        let len = self.origins.len();
         let skipped = self.skipped;
         let result = render(self).and(self.quantities.confirm());
         if result.is_err() {
             self.builder.truncate(len);
-            self.positions.truncate(len);
+            self.origins.truncate(len);
             self.skipped = skipped;
         }
         result
     }
 
-    /// Returns the records of a feed since the last call. Later lines win.
+    /// Returns the records of a feed since the last call.
     pub fn take_latest(&mut self) -> Result<Inventory> {
-        self.positions.clear();
+        self.origins.clear();
         let mut skipped = std::mem::take(&mut self.skipped);
-        let catalogue = std::mem::take(&mut self.builder).finish(|_, _| {
+        let catalogue = std::mem::take(&mut self.builder).finish(|earlier, later| {
             skipped.repeated += 1;
-            Ok(Keep::Later)
+            Ok(duplicates::in_feed(earlier, later))
         })?;
-        Ok(Inventory { catalogue, skipped })
+        Ok(Inventory {
+            catalogue,
+            skipped,
+            left_out: std::mem::take(&mut self.left_out),
+            lacks_line_end: false,
+        })
     }
 }
 
-/// The SKU and location come first, and a quote inside them is escaped, so the first match is it.
-fn quantity_of(record: Record<'_>) -> &str {
-    let full = std::str::from_utf8(record.json(View::Full)).unwrap_or_default();
-    full.split_once(QUANTITY)
-        .and_then(|(_, rest)| rest.split([',', '}']).next())
-        .unwrap_or("not stocked")
+impl Skipped {
+    pub fn total(self) -> u64 {
+        self.blank_sku + self.blank_location + self.blank_quantity + self.repeated
+    }
+}
+
+impl std::ops::AddAssign for Skipped {
+    fn add_assign(&mut self, other: Self) {
+        self.blank_sku += other.blank_sku;
+        self.blank_location += other.blank_location;
+        self.blank_quantity += other.blank_quantity;
+        self.repeated += other.repeated;
+    }
 }
 
 /// Appends a valid JSON value without the white space between its tokens.

@@ -33,10 +33,10 @@ struct RowBatch {
 }
 
 /// Renders the rows that `split` finds. If both fail, the error that is first in the file wins.
-pub fn run(
+pub fn run<T>(
     renderer: &mut Renderer,
-    split: impl FnOnce(&mut RowSender) -> Result<()>,
-) -> Result<()> {
+    split: impl FnOnce(&mut RowSender) -> Result<T>,
+) -> Result<T> {
     let (sender, batches) = sync_channel::<RowBatch>(BATCHES_IN_FLIGHT);
     std::thread::scope(|scope| {
         let rendering = scope.spawn(|| {
@@ -46,11 +46,13 @@ pub fn run(
         });
         let batch = RowBatch::default();
         let mut rows = RowSender { batch, sender };
-        let split = split(&mut rows).and(rows.send());
+        let split = split(&mut rows);
+        let sent = rows.send();
         drop(rows);
         let rendered = rendering.join();
         rendered
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            .and(sent)
             .and(split)
     })
 }

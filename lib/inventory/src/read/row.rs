@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::cell::{Cell, Position, quoted};
 use super::layout::Layout;
@@ -27,6 +27,23 @@ impl<'a> Row<'a> {
     /// Converts a cell, and adds its position to any error.
     pub fn read<T>(self, column: usize, read: impl FnOnce(Cell<'a>) -> Result<T>) -> Result<T> {
         read(self.cells[column]).with_context(|| self.at(column))
+    }
+
+    /// Whether the in-stock column says no, or the row is JSON with `"in_stock":false`, as
+    /// `export` writes it.
+    pub fn is_marked_out_of_stock(self) -> Result<bool> {
+        let says_no = match &self.layout.in_stock {
+            Ok(Some(column)) => self.read(*column, Cell::is_false)?,
+            Ok(None) => false,
+            Err(missing) => bail!("{}: {missing}", self.position),
+        };
+        let is_false = |column: usize| matches!(self.cells[column], Cell::Json("false"));
+        let layout = self.layout;
+        Ok(says_no
+            || layout
+                .in_stock_key
+                .or(layout.in_stock_field)
+                .is_some_and(is_false))
     }
 
     pub fn at(self, column: usize) -> String {

@@ -16,7 +16,7 @@ pub const MAX_TITLE_ROWS: usize = 50;
 /// Tries rows as the header, and keeps the error of the one most like a header.
 #[derive(Default)]
 pub struct HeaderSearch {
-    best_candidate: Option<((usize, usize), anyhow::Error)>,
+    best_candidate: Option<((usize, bool, usize), anyhow::Error)>,
 }
 
 impl HeaderSearch {

@@ -3,6 +3,7 @@
 //! The main thread has the control work: signals, health checks and the admin endpoint. Each
 //! worker thread has a runtime of its own, and a connection never leaves its worker.
 
+pub mod job;
 mod listeners;
 mod load;
 mod replace;

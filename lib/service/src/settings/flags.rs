@@ -15,6 +15,12 @@ pub struct Flags<T> {
     declared: PhantomData<fn() -> T>,
 }
 
+impl<T> Flags<T> {
+    pub(crate) fn has(&self, flag: &str) -> bool {
+        self.typed.contains_key(flag)
+    }
+}
+
 pub(super) fn command<T: Args>() -> Command {
     T::augment_args(
         Command::new("everyhop")

@@ -1,10 +1,10 @@
-//! When to retry after a failed write, and when to give up.
+//! When to retry after a failed step, and when to give up.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
-use super::error::WriteError;
+use super::error::StoreError;
 
 /// How long the load of a file is retried without progress. A Cluster fails over in about 20 s.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -46,15 +46,13 @@ impl Backoff {
 
     /// Waits until the next attempt is due, or gives up. The first retry is immediate, because the
     /// error may only mean that Redis closed an idle connection.
-    pub async fn wait(&mut self, error: WriteError) -> Result<()> {
+    pub async fn wait(&mut self, error: StoreError) -> Result<()> {
         let cause = match error {
-            WriteError::Unavailable(cause) => cause,
-            WriteError::OutOfSpace(cause) if self.policy == RetryPolicy::Forever => cause,
-            WriteError::OutOfSpace(cause) | WriteError::Fatal(cause) => return Err(cause),
-            WriteError::Redirected(_) | WriteError::Migrating => {
-                anyhow!("a Cluster slot has not finished moving")
+            StoreError::OutOfSpace(cause) if self.policy == RetryPolicy::Forever => cause,
+            StoreError::OutOfSpace(_) | StoreError::Fatal(_) | StoreError::WrongType => {
+                return Err(error.into_cause());
             }
-            WriteError::WrongType => return Err(anyhow!("Redis holds a key of the wrong type")),
+            _ => error.into_cause(),
         };
         let stalled = self.last_progress.elapsed();
         if self.policy == RetryPolicy::UntilStalled && stalled > STALL_TIMEOUT {

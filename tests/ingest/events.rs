@@ -1,0 +1,92 @@
+//! Debezium's change events, whole and flattened.
+
+use harness::Redis;
+
+use crate::store::{ingest, record, records, stored};
+
+fn row(sku: &str, quantity: u32) -> String {
+    record(sku, "L", format!(r#"{quantity},"cost":1"#))
+}
+
+fn event(op: &str, before: &str, after: &str, lsn: u32) -> String {
+    format!(r#"{{"before":{before},"after":{after},"source":{{"lsn":{lsn}}},"op":"{op}"}}"#)
+}
+
+#[test]
+fn every_form_of_event_creates_updates_and_deletes() {
+    let redis = Redis::plain();
+    let events = [
+        event("r", "null", &row("A", 1), 1),
+        event("c", "null", &row("B", 2), 2),
+        event("u", &row("A", 1), &row("A", 5), 3),
+        event("d", r#"{"sku":"B","location":"L"}"#, "null", 4),
+        "null".into(),
+        event("c", "null", &row("OLD", 3), 5),
+        event("u", &row("OLD", 3), &row("RENAMED", 3), 6),
+    ];
+    let expected = [record("A", "L", 5), record("RENAMED", "L", 3)];
+    let with_schema =
+        (events.clone()).map(|it| format!(r#"{{"schema":{{"fields":[]}},"payload":{it}}}"#));
+    for (prefix, feed) in [
+        ("", &events),
+        ("after.", &events),
+        ("", &with_schema),
+        ("payload.after.", &with_schema),
+    ] {
+        let flags = format!(
+            "--follow --sku-column {prefix}sku --location-column {prefix}location --quantity-column {prefix}quantity"
+        );
+        assert_eq!(
+            records(&redis, &flags, feed.join("\n")),
+            expected,
+            "{flags}"
+        );
+        let reversed: Vec<_> = feed.iter().rev().cloned().collect();
+        let flags = format!("{flags} --version-column source.lsn");
+        assert_eq!(
+            records(&redis, &flags, reversed.join("\n")),
+            expected,
+            "{flags}"
+        );
+    }
+
+    let flat = |sku, deleted: &str| record(sku, "L", format!(r#"5,"__deleted":{deleted}"#));
+    let feed = [
+        flat("A", "\"false\""),
+        flat("B", "false"),
+        flat("B", "\"true\""),
+        "NULL".into(),
+        String::new(),
+    ];
+    assert_eq!(records(&redis, "--follow", feed.join("\n")), expected[..1]);
+}
+
+#[test]
+fn a_delete_that_lacks_its_sku_or_location_is_a_bad_line() {
+    let redis = Redis::plain();
+    let feed = [
+        event("c", "null", &row("A", 1), 1),
+        event("d", r#"{"id":7}"#, "null", 2),
+        event(
+            "d",
+            r#"{"id":7,"sku":"","location":"","quantity":0}"#,
+            "null",
+            3,
+        ),
+        event("d", "null", "null", 4),
+        r#"{"sku":"A","location":null,"quantity":0,"__deleted":"true"}"#.into(),
+        r#"{"source":{},"op":"t"}"#.into(),
+    ];
+    let output = ingest(&redis, "--follow", feed.join("\n")).exits_with(1);
+    assert!(output.stdout.contains("not applied: 5"), "{output:?}");
+    assert_eq!(
+        output.stderr.matches("REPLICA IDENTITY").count(),
+        4,
+        "{output:?}"
+    );
+    assert_eq!(stored(&redis, "full"), [record("A", "L", 1)]);
+
+    let filled = event("d", &record("A", "L", r#"0,"updated":0"#), "null", 5);
+    let message = ingest(&redis, "--follow --version-column updated", filled).failure(1);
+    assert!(message.contains("REPLICA IDENTITY"), "{message}");
+}

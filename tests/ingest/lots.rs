@@ -1,0 +1,67 @@
+//! Rows that share a SKU and a location.
+
+use harness::Redis;
+
+use crate::store::{record, records, refuses, stored};
+
+fn lots(rows: &[&str]) -> String {
+    let rows: String = rows.iter().map(|row| format!("A,L,{row}\n")).collect();
+    format!("sku,location,lot,quantity,ok\n{rows}")
+}
+
+#[test]
+fn lots_are_refused_unless_a_rule_is_named() {
+    let redis = Redis::plain();
+    let equal = lots(&["1,10,y", "2,10,y", "3,10,y"]);
+    for flags in ["", "--keep lot", "--version-column quantity"] {
+        refuses(
+            &redis,
+            flags,
+            &equal,
+            &["line 2", "line 3", "--duplicates sum"],
+        );
+    }
+    let as_json = [r#"10,"lot":1"#, r#"10,"lot":2"#].map(|rest| record("A", "L", rest));
+    refuses(&redis, "", as_json.join("\n"), &["--duplicates sum"]);
+    let repeated = lots(&["1,10,y", "1 ,10.0,y"]);
+    assert_eq!(records(&redis, "", repeated), [record("A", "L", 10)]);
+
+    let unequal = lots(&["1,10,y", "2,10,y", "3,30,y"]);
+    for (rule, quantity) in [("sum", 50), ("first", 10), ("last", 30)] {
+        let flags = format!("--duplicates {rule}");
+        assert_eq!(
+            records(&redis, &flags, &unequal),
+            [record("A", "L", quantity)]
+        );
+    }
+}
+
+#[test]
+fn a_sum_is_exact_and_counts_only_what_can_be_sold() {
+    let redis = Redis::plain();
+    for (rows, quantity, is_in_stock) in [
+        (&["1,0.1,y", "2,0.2,y"][..], "0.3", true),
+        (
+            &["1,99999999999999999999.5,y", "2,0.5,y"],
+            "100000000000000000000",
+            true,
+        ),
+        (&["1,2.5,y", "2,-2.5,y"], "0", false),
+        (&["1,-1,y", "2,3,y"], "2", true),
+        (&["1,not stocked,y", "2,4,y", "3,,y"], "4", true),
+        (&["1,10,n", "2,5,y", "3,1,y"], "6", true),
+        (&["1,10,n", "2,5,n"], r#"15,"in_stock":false"#, false),
+    ] {
+        let found = records(&redis, "--duplicates sum --in-stock-column ok", lots(rows));
+        assert_eq!(found, [record("A", "L", quantity)]);
+        let availability = format!(r#"{{"sku":"A","location":"L","in_stock":{is_in_stock}}}"#);
+        assert_eq!(stored(&redis, "availability"), [availability]);
+    }
+}
+
+#[test]
+fn a_stock_report_loads_without_its_total_and_its_skus_that_are_nowhere() {
+    let report = "sku,location,lot,quantity\nA,L,1,150\nA,L,2,235\nB,,7,0\n,,,385\n";
+    let found = records(&Redis::plain(), "--duplicates sum", report);
+    assert_eq!(found, [record("A", "L", 385)]);
+}

@@ -100,7 +100,11 @@ impl Table {
             .filter_map(|&hash| self.items.find(hash, |item| item.hash == hash))
             .collect();
         for Item { entry, .. } in items {
-            std::hint::black_box((Arc::strong_count(entry), entry.sku.len(), entry.is_valid()));
+            std::hint::black_box((
+                Arc::strong_count(entry),
+                entry.sku.len(),
+                entry.unused_records(),
+            ));
         }
     }
 

@@ -155,6 +155,7 @@ impl Pipeline {
             sku,
             path,
             width: if is_wide { Width::Wide } else { Width::Narrow },
+            is_sample: false,
             cost: 0,
         }
     }
@@ -209,7 +210,8 @@ impl Pipeline {
         {
             lookup = Lookup::Cold;
         }
-        let cost = match self.expected_bytes(&read, &lookup) {
+        let expected = self.expected_bytes(&read, &lookup);
+        let cost = match expected {
             Some(bytes) => {
                 allowance.spend(bytes);
                 bytes
@@ -217,6 +219,7 @@ impl Pipeline {
             None if query.is_filtered() || allowance.take_sample(read.sku) => UNKNOWN_BYTES,
             None => return read.defer(),
         };
+        read.is_sample = expected.is_none();
         read.cost = cost as u32;
         self.queues[read.width as usize].on_sent(cost + COMMAND_BYTES);
         match lookup {
@@ -226,6 +229,9 @@ impl Pipeline {
                     "cache entry found; waiting for a fence",
                 );
                 entry.count_served(query);
+                if let Some(records) = entry.records() {
+                    self.wide_skus.record(|| read.key(), records.heap_bytes());
+                }
                 self.awaiting_fence.push_back((read, entry));
             }
             Lookup::Hot { .. } => self.to_fill.push(read),

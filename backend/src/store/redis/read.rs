@@ -14,6 +14,8 @@ pub struct Read {
     pub sku: SkuIndex,
     pub path: Path,
     pub width: Width,
+    /// Whether it was sent though its size was unknown.
+    pub is_sample: bool,
     /// The bytes that it is expected to bring, once it is in flight.
     pub cost: u32,
 }

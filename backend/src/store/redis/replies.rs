@@ -143,28 +143,30 @@ impl Pipeline {
     #[inline]
     fn use_entry(&mut self, read: &Read, entry: Arc<Entry>) -> bool {
         let node = &self.link.node.address;
-        let query = &read.request.query;
-        let is_hit = read.path != Path::Filling;
+        if read.path != Path::Filling && entry.is_valid() {
+            read.log(node, "fence returned; cache hit");
+            read.request.buffer().push_hit(entry, read.cost as usize);
+            return true;
+        }
         // A fill that this read ordered is newer than its request, whatever has happened since.
-        let Some(records) = entry.records().filter(|_| !is_hit || entry.is_valid()) else {
+        let Some(records) = entry.records().filter(|_| read.path == Path::Filling) else {
             read.log(node, "fence returned; entry invalidated");
             read.retry(Retry::Reroute);
             return false;
         };
-        self.wide_skus.record(|| read.key(), records.heap_bytes());
-        let bytes = match read.request.allowance.bytes_per_sku() {
-            Some(estimate) if query.is_filtered() => estimate,
-            _ => records.heap_bytes(),
-        };
-        if is_hit {
-            read.log(node, "fence returned; cache hit");
-            read.request.buffer().push_hit(entry, bytes);
-        } else {
-            read.log(node, "got the reply");
-            read.request.buffer().push_records(read.sku, bytes, |out| {
+        read.log(node, "got the reply");
+        let query = &read.request.query;
+        let bytes = records.heap_bytes();
+        self.wide_skus.record(|| read.key(), bytes);
+        let mut buffer = read.request.buffer();
+        if read.is_sample && !query.is_filtered() {
+            // The rest of the batch is sized from what is in the buffer.
+            buffer.push_records(read.sku, bytes, |out| {
                 records.select(query, |part| out.extend_from_slice(part))
             });
+        } else {
+            buffer.push_hit(entry, bytes);
         }
-        is_hit
+        false
     }
 }

@@ -1,7 +1,7 @@
 //! A worker's connections to the Redis nodes, and the choice of one for each SKU.
 
 use std::cell::{Cell, Ref, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -30,7 +30,7 @@ pub struct Router {
     connections: RefCell<HashMap<Address, Rc<Connection>>>,
     /// The requests with a batch in flight. One timer serves them all, since a timer for each would
     /// cost a system call whenever the worker was idle.
-    waiting: RefCell<Vec<Weak<PendingRequest>>>,
+    waiting: RefCell<VecDeque<Weak<PendingRequest>>>,
 }
 
 pub struct ShardMap {
@@ -90,7 +90,9 @@ impl Router {
         if waiting.is_empty() {
             spawn_local(self.clone().deadline_loop());
         }
-        waiting.push(Rc::downgrade(request));
+        // A `Weak` keeps its allocation, which the next request should reuse while it is in the CPU's cache.
+        while waiting.pop_front_if(|it| it.strong_count() == 0).is_some() {}
+        waiting.push_back(Rc::downgrade(request));
     }
 
     /// Runs for as long as `waiting` is not empty.

@@ -83,17 +83,11 @@ fn the_first_write_after_a_planned_failover_is_in_the_next_answer() {
 }
 
 #[test]
-fn a_primary_that_gained_a_replica_is_not_read_once_it_has_stepped_down() {
-    let old = primary();
+fn a_lone_primary_is_not_read_once_it_has_stepped_down() {
+    let old = stocked();
     let backend = Backend::start(&format!("{} --redis-timeout 500ms", old.flags()));
-    let new = replica_of(old.addr(), "");
-    new.wait_until_in_sync();
+    backend.warm("A");
     let mut client = backend.connect();
-    wait_until("a ROLE with each read", || {
-        let before = calls(&old, "role");
-        (0..50).for_each(|_| _ = client.get("/v1/inventory/A"));
-        calls(&old, "role") >= before + 50
-    });
     let nowhere = Port::reserve();
     old.query::<()>(&["REPLICAOF", "127.0.0.1", &nowhere.number().to_string()]);
     assert_ne!(client.get("/v1/inventory/A").status, 200);

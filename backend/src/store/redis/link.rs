@@ -96,19 +96,10 @@ pub struct NodeInfo {
     pub speaks_resp3: bool,
     /// How many reads cost the node as much as a fence, however short its slot map.
     pub reads_per_fence: usize,
-    pub role_check: RoleCheck,
-}
-
-/// When to ask a node for its role. A standalone primary that was demoted and a replica that has
-/// lost its primary both still answer reads, with old data or none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RoleCheck {
-    /// For a Cluster primary, which redirects once it is demoted, and a node that will not say.
-    Never,
-    /// For a standalone primary that has no replica to fail over to.
-    EachHeartbeat,
-    /// This command goes ahead of the reads, so that a change closes the connection first.
-    EachFlush(&'static [u8]),
+    /// The command that starts each flush, so that a change of role closes the connection before any
+    /// read is used. A standalone primary that was demoted and a replica that has lost its primary
+    /// both still answer reads, with old data or none.
+    pub role_check: Option<&'static [u8]>,
 }
 
 /// What replies have shown that concerns the connection's task, which takes it after each read.
@@ -154,9 +145,6 @@ impl<C> Link<C> {
     /// Asks whether the node is alive and still has the same role.
     pub fn heartbeat(&mut self) {
         self.check_role();
-        if self.node.role_check == RoleCheck::EachHeartbeat {
-            self.push_own(commands::ROLE, Expected::RoleCheck);
-        }
         self.push_own(self.node.heartbeat(), Expected::Heartbeat);
     }
 
@@ -170,7 +158,7 @@ impl<C> Link<C> {
     #[inline]
     fn check_role(&mut self) {
         if self.write_buf.is_empty()
-            && let RoleCheck::EachFlush(command) = self.node.role_check
+            && let Some(command) = self.node.role_check
         {
             self.push_own(command, Expected::RoleCheck);
         }
@@ -205,9 +193,6 @@ impl<C> Link<C> {
         } else {
             ensure!(!is_replica(reply), DEMOTED);
         }
-        if self.node.role_check == RoleCheck::EachHeartbeat && has_replicas(reply) {
-            self.node.role_check = RoleCheck::EachFlush(commands::ROLE);
-        }
         Ok(())
     }
 }
@@ -227,11 +212,6 @@ pub fn check_heartbeat(reply: Reply, node: &Address) -> Result<()> {
 pub fn is_replica(reply: Reply) -> bool {
     let role = reply.value_of("role").or_else(|| reply.strings().next());
     matches!(role, Some(b"replica" | b"slave"))
-}
-
-/// The strings of a primary's `ROLE` are its role, and then three for each replica.
-pub fn has_replicas(role: Reply) -> bool {
-    role.strings().len() > 1
 }
 
 /// The strings of a replica's `ROLE` are its role, its primary's host and its replication state.

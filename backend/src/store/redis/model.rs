@@ -14,7 +14,7 @@ use inventory::format::split_key;
 use super::cache::{Cache, Lease};
 use super::cache_entry::CacheBudget;
 use super::cache_table::MAX_AGE;
-use super::link::{NodeInfo, Protocol, RoleCheck};
+use super::link::{NodeInfo, Protocol};
 use super::pipeline::Pipeline;
 use super::queue::Priority;
 use super::request::{PendingRequest, Retry};
@@ -263,7 +263,7 @@ fn run(seed: u64) -> usize {
         is_replica: false,
         speaks_resp3: true,
         reads_per_fence: 0,
-        role_check: RoleCheck::Never,
+        role_check: None,
     };
     let budget = Arc::new(CacheBudget::new(1 << 20));
     let cache = Arc::new(Cache::new(budget.clone(), now));

@@ -16,7 +16,7 @@ use super::cache::Cache;
 use super::commands::{CLUSTER_SLOTS, HELLO, PING, PROBE, ROLE};
 use super::connection::{NodeConnection, SetUp};
 use super::deployment::{Deployment, ReadFrom};
-use super::link::{NodeInfo, RoleCheck, check_heartbeat, has_replicas, is_in_sync, is_replica};
+use super::link::{NodeInfo, check_heartbeat, is_in_sync, is_replica};
 use super::pipeline::Pipeline;
 use super::tracker::{Tracker, warn_cache_disabled};
 
@@ -32,8 +32,7 @@ struct ForTracking(Arc<Cache>);
 /// What the reply to `ROLE` says.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    LonePrimary,
-    PrimaryWithReplicas,
+    Primary,
     ReplicaInSync,
     ReplicaOutOfSync,
     Denied,
@@ -144,7 +143,7 @@ async fn identify(
     }
     let role = call(socket, ROLE, |role| parse_role(role, address)).await??;
     node.is_replica |= matches!(role, Role::ReplicaInSync | Role::ReplicaOutOfSync);
-    node.role_check = role_check(&node, role, deployment);
+    node.role_check = role_check(&node, role);
     if node.is_replica {
         ensure!(
             deployment.read_from == ReadFrom::Nearest,
@@ -176,7 +175,7 @@ fn node_info(hello: Reply, address: &Address) -> NodeInfo {
         // Redis walks all 16,384 slots for each `CLUSTER SLOTS`. Valkey caches the reply.
         // A flush with fewer reads than this skips the cache, and so needs no fence.
         reads_per_fence: if is_cluster && is_redis { 8 } else { 0 },
-        role_check: RoleCheck::Never,
+        role_check: None,
     }
 }
 
@@ -189,18 +188,16 @@ fn parse_role(reply: Reply, address: &Address) -> Result<Role> {
         },
         None if is_in_sync(reply) => Role::ReplicaInSync,
         None if is_replica(reply) => Role::ReplicaOutOfSync,
-        None if has_replicas(reply) => Role::PrimaryWithReplicas,
-        None => Role::LonePrimary,
+        None => Role::Primary,
     })
 }
 
-fn role_check(node: &NodeInfo, role: Role, deployment: &Deployment) -> RoleCheck {
+fn role_check(node: &NodeInfo, role: Role) -> Option<&'static [u8]> {
     match role {
-        _ if node.is_cluster && !node.is_replica => RoleCheck::Never,
-        Role::LonePrimary if deployment.dialer.seeds().len() == 1 => RoleCheck::EachHeartbeat,
-        Role::Denied | Role::Unsupported if node.speaks_resp3 => RoleCheck::EachFlush(HELLO),
-        Role::Denied | Role::Unsupported => RoleCheck::Never,
-        _ => RoleCheck::EachFlush(ROLE),
+        // A Cluster primary redirects once it is demoted.
+        _ if node.is_cluster && !node.is_replica => None,
+        Role::Denied | Role::Unsupported => node.speaks_resp3.then_some(HELLO),
+        _ => Some(ROLE),
     }
 }
 

@@ -3,6 +3,7 @@
 mod audit;
 mod bench;
 mod certs;
+mod ctl;
 mod demo;
 mod export;
 mod ingest;
@@ -33,6 +34,8 @@ enum Command {
     Proxy(service::Flags<proxy::Args>),
     /// Serve the inventory API, from Redis or from a file
     Backend(service::Flags<backend::Args>),
+    /// Show and steer a running proxy or backend
+    Ctl(ctl::Args),
     /// Gather evidence that each hop is encrypted and each peer verified
     Audit(Box<audit::Args>),
     /// Issue, renew, revoke and inspect certificates
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Proxy(args) => service::run::<proxy::Proxy>(args),
         Command::Backend(args) => service::run::<backend::Backend>(args),
+        Command::Ctl(args) => ctl::run(args),
         Command::Audit(args) => audit::run(*args),
         Command::Certs(args) => certs::run(args),
         Command::Ingest(args) => ingest::run(*args),

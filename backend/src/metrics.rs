@@ -105,7 +105,7 @@ impl Metrics {
             refused_clients: counters(
                 "refused_clients_total",
                 "outcome",
-                "Connections that ended before their handshake did",
+                "Connections that ended before their handshake did, or that an access rule refused",
             ),
             cache_hits: counter("cache_hits_total", "SKUs served from the cache"),
             cache_misses: counter(

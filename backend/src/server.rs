@@ -4,23 +4,37 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use arc_swap::{ArcSwap, ArcSwapOption};
+use certs::Summary;
 use inventory::FileArgs;
+use service::access::AccessArgs;
 use service::hops::{Direction, HandshakeCounter, Hop};
 use service::{
-    Acceptor, Client, ListenArgs, ListenerId, Loader, ProcessArgs, Refusal, Server, change, memory,
+    Acceptor, Client, ListenArgs, ListenerId, Loader, ProcessArgs, Refusal, Reset, Server, Session,
+    SessionState, change, memory,
 };
-use tokio::sync::SetOnce;
 
-use crate::http::{self, Api, Limits};
+use crate::http::{self, Api, Audience, Limits};
 use crate::metrics::METRICS;
 use crate::source::{Deferred, Source, SourceArgs};
+
+const PROTOCOLS: [&str; 3] = ["h2", "http/1.1", "http/1.0"];
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
     listener: ListenArgs,
+
+    /// Application protocols to offer, best first [default: all]
+    #[arg(long, value_name = "P,…", value_delimiter = ',', help_heading = "Listener", value_parser = protocol)]
+    alpn: Vec<String>,
+
+    #[command(flatten)]
+    access: AccessArgs,
+
+    #[command(flatten)]
+    audience: Audience,
 
     #[command(flatten)]
     source: SourceArgs,
@@ -40,6 +54,7 @@ pub struct Config {
     drain_timeout: Duration,
     workers: usize,
     limits: Limits,
+    audience: Audience,
     source: Source,
     deferred: ArcSwapOption<Deferred>,
 }
@@ -62,8 +77,18 @@ impl Server for Backend {
     type Worker = Worker;
 
     fn load(args: Args, loader: &mut Loader, running: Option<&Self>) -> Result<Config> {
-        let acceptor = Acceptor::load(&args.listener, "default", loader)?;
         let running_workers = running.map(|backend| backend.config.load().workers);
+        ensure!(
+            args.alpn.is_empty() || !args.listener.cert.is_empty(),
+            "--alpn is part of TLS; add --cert and --key, or remove it"
+        );
+        let all = PROTOCOLS.map(String::from);
+        let alpn = if args.alpn.is_empty() {
+            &all[..]
+        } else {
+            &args.alpn
+        };
+        let acceptor = Acceptor::load(&args.listener, &args.access, alpn, "default", loader)?;
         let running = running.map(|backend| backend.config.load().source.clone());
         let certs = &mut *loader.certs;
         let allow_plaintext = args.listener.allow_plaintext;
@@ -76,6 +101,7 @@ impl Server for Backend {
             // A reload does not change the number of threads.
             workers: running_workers.unwrap_or_else(|| args.process.threads()),
             limits: args.limits,
+            audience: args.audience,
             source,
             deferred: ArcSwapOption::from_pointee(deferred),
         })
@@ -115,7 +141,11 @@ impl Server for Backend {
 
     fn worker(self: Arc<Self>) -> Worker {
         let config = self.config.load_full();
-        let api = Rc::new(Api::new(config.source.open(), config.limits));
+        let api = Rc::new(Api::new(
+            config.source.open(),
+            config.limits,
+            config.audience.clone(),
+        ));
         tokio::task::spawn_local(self.clone().follow_reloads(config, api.clone()));
         Worker { backend: self, api }
     }
@@ -123,25 +153,21 @@ impl Server for Backend {
     async fn serve(worker: &Worker, client: &mut Client) {
         let backend = &worker.backend;
         let acceptor = backend.config.load().acceptor.clone();
-        let protocols = ["h2", "http/1.1", "http/1.0"];
-        let trust = match Box::pin(acceptor.admit(client, &protocols, &backend.handshakes)).await {
-            Ok(trust) => trust,
-            Err(refusal) => return record_refusal(client, &refusal),
-        };
-        drop(acceptor);
-        let chain = client.stream.peer_chain().to_vec();
-        let drain = SetOnce::new();
-        let watcher = Acceptor::watch_client(trust, client.address, &chain, &drain, || {
+        let mut session =
+            match Box::pin(Session::admit(acceptor, client, &backend.handshakes)).await {
+                Ok(session) => session,
+                Err(refusal) => return refuse(client, &refusal),
+            };
+        let state = SessionState::default();
+        let watcher = session.watch(&state, || {
             let config = backend.config.load();
             (Some(config.acceptor.clone()), config.drain_timeout)
         });
-        // The watcher returns when the connection must be reset.
         tokio::select! {
             biased;
-            () = watcher => {}
-            () = http::serve(&worker.api, client, &drain) => return,
+            cause = watcher => reset(client, cause),
+            () = http::serve(&worker.api, client, &state) => {}
         }
-        client.stream.reset_on_close();
     }
 
     fn is_ready(&self) -> bool {
@@ -166,6 +192,7 @@ impl Backend {
             })
             .await;
             api.limits.set(config.limits);
+            api.audience.replace(config.audience.clone());
             if !config.source.is_same(&known.source) {
                 let store = config.source.open();
                 // The old store serves meanwhile.
@@ -177,7 +204,32 @@ impl Backend {
     }
 }
 
-fn record_refusal(client: &Client, refusal: &Refusal) {
+fn protocol(text: &str) -> Result<String, &'static str> {
+    let known = PROTOCOLS.into_iter().find(|name| *name == text.trim());
+    known
+        .map(String::from)
+        .ok_or("the protocols are h2, http/1.1 and http/1.0")
+}
+
+fn reset(client: &Client, cause: Reset) {
+    client.stream.reset_on_close();
+    let address = client.address;
+    match cause {
+        Reset::DrainTimeout => {}
+        Reset::Revoked => {
+            tracing::warn!(client = %address, "closed the connection of a revoked client")
+        }
+        Reset::Denied(denial) => refuse(client, &denial.into()),
+        Reset::Killed => {
+            tracing::info!(client = %address, outcome = "killed", "killed a connection")
+        }
+    }
+}
+
+fn refuse(client: &Client, refusal: &Refusal) {
+    if let Refusal::Denied(_) = refusal {
+        client.stream.reset_on_close();
+    }
     METRICS
         .refused_clients
         .with_label_values(&[refusal.outcome()])
@@ -189,7 +241,14 @@ fn record_refusal(client: &Client, refusal: &Refusal) {
             | Refusal::QueueFull
             | Refusal::BufferBudget
             | Refusal::Evicted
+            | Refusal::ConnectionLimit
     ) {
-        tracing::warn!(client = %client.address, outcome = refusal.outcome(), error = %refusal, "refused a client");
+        let leaf = client
+            .stream
+            .negotiated()
+            .and(client.stream.peer_chain().first());
+        let leaf = leaf.and_then(|der| Summary::of(der).ok());
+        let client_identity = leaf.as_ref().map(Summary::identity);
+        tracing::warn!(client = %client.address, client_identity, outcome = refusal.outcome(), error = %refusal, "refused a client");
     }
 }

@@ -56,6 +56,9 @@ spec:
             - --max-connections=4000
             # One worker for each CPU requested. With no CPU limit, the default is the whole node's.
             - --threads=1
+          env:
+            # The server opens this socket, and `kubectl exec POD -- everyhop ctl …` finds it.
+            - {name: EVERYHOP_CONTROL, value: /run/everyhop/control/control.sock}
           ports:
             - {name: tls, containerPort: 8443}
             - {name: admin, containerPort: 9900}
@@ -78,7 +81,9 @@ spec:
             - {name: backend, mountPath: /run/everyhop/backend, readOnly: true}
             - {name: redis-client, mountPath: /run/everyhop/redis-client, readOnly: true}
             - {name: admin, mountPath: /run/everyhop/admin, readOnly: true}
+            - {name: control, mountPath: /run/everyhop/control}
       volumes:
+        - {name: control, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         - {name: backend, secret: {secretName: backend, defaultMode: 0440}}
         - {name: redis-client, secret: {secretName: redis-client, defaultMode: 0440}}
         - {name: admin, secret: {secretName: admin, defaultMode: 0440}}

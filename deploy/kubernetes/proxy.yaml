@@ -52,8 +52,16 @@ spec:
             - --admin=0.0.0.0:9900
             - --admin-cert=/run/everyhop/admin/tls.crt
             - --admin-key=/run/everyhop/admin/tls.key
+            # Together these fit the memory limit, whatever clients do.
+            - --max-connections=2000
+            - --buffer-size=96MiB
+            - --receive-buffer=32KiB
+            - --target-receive-buffer=64KiB
             # One worker for each CPU requested. With no CPU limit, the default is the whole node's.
             - --threads=1
+          env:
+            # The server opens this socket, and `kubectl exec POD -- everyhop ctl …` finds it.
+            - {name: EVERYHOP_CONTROL, value: /run/everyhop/control/control.sock}
           ports:
             - {name: tls, containerPort: 8443}
             - {name: admin, containerPort: 9900}
@@ -76,7 +84,9 @@ spec:
             - {name: proxy, mountPath: /run/everyhop/proxy, readOnly: true}
             - {name: proxy-client, mountPath: /run/everyhop/proxy-client, readOnly: true}
             - {name: admin, mountPath: /run/everyhop/admin, readOnly: true}
+            - {name: control, mountPath: /run/everyhop/control}
       volumes:
+        - {name: control, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
         - {name: proxy, secret: {secretName: proxy, defaultMode: 0440}}
         - {name: proxy-client, secret: {secretName: proxy-client, defaultMode: 0440}}
         - {name: admin, secret: {secretName: admin, defaultMode: 0440}}

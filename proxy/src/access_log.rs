@@ -1,5 +1,6 @@
 //! Counts and logs each connection of a listener.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,24 +8,26 @@ use certs::Summary;
 use service::{Client, Refusal};
 
 use crate::connection::Connection;
-use crate::group::Group;
-use crate::listener::{Listener, Route};
+use crate::listener::Listener;
 use crate::metrics::CLOSED;
 use crate::outcome::Outcome;
+use crate::routing::Routed;
 
 /// What is learnt about a connection as it opens, for its log line.
 pub(crate) struct AccessLog {
     pub(crate) listener: Arc<Listener>,
-    pub(crate) server_name: Option<String>,
-    pub(crate) route: Option<Arc<Route>>,
-    pub(crate) group: Option<Arc<Group>>,
+    pub(crate) routed: Routed,
     /// The time in the client's handshake.
-    pub(crate) handshake: Option<Duration>,
+    pub(crate) handshake: Timing,
     /// The time in reaching a target.
-    pub(crate) connect: Option<Duration>,
+    pub(crate) connect: Timing,
     /// The time from accepting the client until both were done.
-    pub(crate) opening: Option<Duration>,
+    pub(crate) opening: Timing,
 }
+
+/// Microseconds, up to 71 minutes. Every open connection keeps three, and a `Duration` is four times as large.
+#[derive(Default)]
+pub(crate) struct Timing(Option<NonZeroU32>);
 
 impl AccessLog {
     pub(crate) fn new(listener: Arc<Listener>) -> Self {
@@ -32,17 +35,11 @@ impl AccessLog {
         listener.metrics.open.inc();
         Self {
             listener,
-            server_name: None,
-            route: None,
-            group: None,
-            handshake: None,
-            connect: None,
-            opening: None,
+            routed: Routed::default(),
+            handshake: Timing::default(),
+            connect: Timing::default(),
+            opening: Timing::default(),
         }
-    }
-
-    pub(crate) fn server_name(&self) -> Option<&str> {
-        self.server_name.as_deref()
     }
 
     pub(crate) fn finish(
@@ -60,7 +57,7 @@ impl AccessLog {
         if !self.listener.has_access_log || matches!(outcome, Outcome::Refused(Refusal::Probe)) {
             return tracing::debug!(client = %client.address, outcome = outcome.name(), "closed");
         }
-        let route = self.route.as_ref();
+        let route = self.routed.route.as_ref();
         let proxy_header = client.proxy_header.as_deref();
         let hop1 = client.stream.negotiated();
         let hop1 = hop1.as_ref();
@@ -71,11 +68,13 @@ impl AccessLog {
         let connector = hop2.and(target).and_then(|it| it.target.connector());
         let [from_client, from_target] = connection.map_or([0, 0], Connection::bytes);
         tracing::info!(
+            id = connection.map(|it| display(it.registration.id())),
             listener,
             client = %client.address,
             vpc_endpoint_id = proxy_header.and_then(|it| it.vpc_endpoint_id.as_deref()),
+            forwarded_identity = proxy_header.and_then(|it| it.identity.as_deref()),
             proxy_tlvs = proxy_header.and_then(|it| it.tlvs.as_deref()),
-            server_name = self.server_name(),
+            server_name = self.routed.server_name.as_deref(),
             mode = route.map(|route| route.mode_config.mode().name()),
             client_version = hop1.map(|tls| &*tls.version),
             client_cipher = hop1.map(|tls| &*tls.cipher),
@@ -84,7 +83,7 @@ impl AccessLog {
             client_resumed = hop1.map(|tls| tls.resumed),
             client_identity = leaf.as_ref().map(Summary::identity),
             client_serial = leaf.as_ref().map(|leaf| leaf.serial.as_str()),
-            group = self.group.as_ref().map(|group| group.name.as_str()),
+            group = self.routed.group.as_ref().map(|group| group.name.as_str()),
             target = target.map(|it| display(&it.target.address)),
             target_source = target.and_then(|it| it.stream.socket().local_addr().ok()).map(display),
             target_version = hop2.map(|tls| &*tls.version),
@@ -97,9 +96,9 @@ impl AccessLog {
             attempts = target.map(|target| target.attempts),
             bytes_from_client = from_client,
             bytes_from_target = from_target,
-            handshake_ms = self.handshake.map(milliseconds),
-            connect_ms = self.connect.map(milliseconds),
-            opening_ms = self.opening.map(milliseconds),
+            handshake_ms = self.handshake.milliseconds(),
+            connect_ms = self.connect.milliseconds(),
+            opening_ms = self.opening.milliseconds(),
             duration_ms = milliseconds(client.accepted.elapsed()),
             outcome = outcome.name(),
             error = outcome.error(),
@@ -111,6 +110,18 @@ impl AccessLog {
 impl Drop for AccessLog {
     fn drop(&mut self) {
         self.listener.metrics.open.dec();
+    }
+}
+
+impl Timing {
+    pub(crate) fn add(&mut self, time: Duration) {
+        let total = time.as_micros() + self.0.map_or(0, |before| before.get().into());
+        self.0 = NonZeroU32::new(total.clamp(1, u32::MAX.into()) as u32);
+    }
+
+    fn milliseconds(&self) -> Option<f64> {
+        self.0
+            .map(|microseconds| f64::from(microseconds.get()) / 1e3)
     }
 }
 

@@ -1,46 +1,53 @@
 //! A connection whose two hops are open.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use certs::Purpose;
 use service::access::ClientPermit;
+use service::change::Seen;
+use service::live::{Description, Killed, Registration};
 use service::{Client, Phase, phase};
 use tokio::time::{Instant, sleep};
-use transport::{Action, Stream, TrustWatch};
+use transport::{Action, TrustWatch};
 
-use crate::group::{Group, TargetConnection};
+use crate::group::TargetConnection;
 use crate::listener::Route;
 use crate::outcome::{Outcome, Side};
 use crate::relay::Relay;
-use crate::routing::Routing;
+use crate::routing::{Routed, Routing};
 
 /// Before a reset, how long a peer may go without acknowledging any of what was sent to it.
 const FLUSH_STALL_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ACK_POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// After a clean end, the kernel is left to deliver this much by itself.
+const MAX_LEFT_TO_KERNEL: usize = 4 << 10;
 
 pub(crate) struct Connection {
     pub(crate) target_connection: TargetConnection,
     client_trust: TrustWatch,
     permit: ClientPermit,
-    group: Arc<Group>,
+    pub(crate) registration: Registration,
     relay: Relay,
 }
 
 impl Connection {
+    /// `seen` is from before the route was chosen.
     pub(crate) fn new(
         route: Arc<Route>,
-        group: Arc<Group>,
         permit: ClientPermit,
         client_trust: TrustWatch,
         target_connection: TargetConnection,
+        seen: Seen,
     ) -> Self {
         Self {
+            registration: Registration::new(seen),
             target_connection,
             client_trust,
             permit,
-            group,
             relay: Relay::new(route),
         }
     }
@@ -50,12 +57,42 @@ impl Connection {
         self.relay.bytes()
     }
 
-    /// Moves bytes until the connection ends. It can be cancelled and called again.
-    pub(crate) fn relay(&mut self, client: &mut Client) -> impl Future<Output = Outcome> {
+    /// Moves bytes until the connection ends, or returns `None` after a change that may concern it.
+    pub(crate) fn relay(
+        &mut self,
+        client: &mut Client,
+        routed: &Routed,
+    ) -> impl Future<Output = Option<Outcome>> {
         poll_fn(move |cx| {
-            self.relay
-                .poll(cx, client, &mut self.target_connection.stream)
+            if let Err(outcome) = self.check_interrupted(cx, client, routed) {
+                return Poll::Ready(Some(outcome));
+            } else if self.registration.take_change() {
+                return Poll::Ready(None);
+            }
+            (self
+                .relay
+                .poll(cx, client, &mut self.target_connection.stream))
+            .map(Some)
         })
+    }
+
+    /// Answers `ctl`, and fails if that kills the connection.
+    fn check_interrupted(
+        &mut self,
+        cx: &mut Context,
+        client: &Client,
+        routed: &Routed,
+    ) -> Result<(), Outcome> {
+        let describe = || Description {
+            client: client.address,
+            listener: client.listener.clone(),
+            accepted: client.accepted,
+            certificate: client.stream.peer_chain().first().cloned(),
+            server_name: routed.server_name.as_deref().map(str::to_owned),
+            target: Some(self.target_connection.target.address.to_string()),
+            bytes: self.bytes(),
+        };
+        (self.registration.answer(cx, describe)).map_err(|Killed| Outcome::Killed)
     }
 
     /// Fails if the process is stopping, the target is out, the rules refuse the client, or a peer
@@ -64,7 +101,7 @@ impl Connection {
         &mut self,
         routing: &Routing,
         client: &Client,
-        server_name: Option<&str>,
+        routed: &Routed,
     ) -> Result<(), Outcome> {
         let TargetConnection {
             stream,
@@ -78,7 +115,7 @@ impl Connection {
         } else if target.epoch() != *epoch {
             return Err(Outcome::TargetUnhealthy);
         }
-        let route = routing.route(&client.listener, server_name);
+        let route = routing.route(&client.listener, routed.server_name.as_deref());
         let chain = client.stream.peer_chain();
         if let Some(route) = route
             .as_ref()
@@ -87,7 +124,8 @@ impl Connection {
             (route.settings.access).recheck(client.address.ip(), chain, &mut self.permit)?;
         }
 
-        let required = routing.client_trust(route.as_ref(), &self.group.name);
+        let group = (routed.group.as_ref()).expect("an open connection has a group");
+        let required = routing.client_trust(route.as_ref(), &group.name);
         let of_client =
             (self.client_trust).reverify(chain, Purpose::Client, required, client.address);
         let connector = target.connector().filter(|_| stream.is_tls());
@@ -102,53 +140,95 @@ impl Connection {
             [Action::Reset, _] => return Err(Outcome::Revoked(Side::Client)),
             [_, Action::Reset] => return Err(Outcome::Revoked(Side::Target)),
             [Action::Keep, Action::Keep] => self.relay.cancel_drain(),
-            _ => self
-                .relay
-                .start_drain(self.group.config.load().drain_timeout),
+            _ => self.relay.start_drain(group.config.load().drain_timeout),
         }
         Ok(())
     }
 
-    /// After anything but a clean end, resets both sides. First, a side that is still there gets
-    /// what was read for it.
-    pub(crate) async fn close(&mut self, client: &mut Client, outcome: &Outcome) {
-        let client = &mut client.stream;
-        let target = &mut self.target_connection.stream;
-        match outcome {
-            Outcome::Closed => return,
+    /// Lets each side that is still there take what was read for it. After anything but a clean
+    /// end, it then resets both. Returns the final outcome.
+    pub(crate) async fn close(
+        &mut self,
+        client: &mut Client,
+        routed: &Routed,
+        outcome: Outcome,
+    ) -> Outcome {
+        let is_tls_to_tls = client.stream.is_tls() && self.target_connection.stream.is_tls();
+        let sides: &[Side] = match outcome {
+            Outcome::Closed => &[],
             // The relay has passed it on as a truncation.
-            Outcome::Truncated(_) if client.is_tls() && target.is_tls() => return,
-            Outcome::Truncated(Side::Client) | Outcome::Reset(Side::Client, _) => {
-                wait_until_acked(target).await
-            }
-            Outcome::Truncated(Side::Target) | Outcome::Reset(Side::Target, _) => {
-                wait_until_acked(client).await
-            }
-            Outcome::RecordLimit(..) => {
-                _ = tokio::join!(wait_until_acked(client), wait_until_acked(target))
-            }
-            _ => {}
+            Outcome::Truncated(_) if is_tls_to_tls => &[],
+            Outcome::Truncated(side) | Outcome::Reset(side, _) => &[side.other()],
+            Outcome::RecordLimit(..) => &[Side::Client, Side::Target],
+            _ => return self.reset(client, outcome),
+        };
+        if !sides.is_empty() {
+            let flushed = self.wait_until_acked(client, routed, sides, 0, FLUSH_STALL_TIMEOUT);
+            let _ = flushed.await;
+            return self.reset(client, outcome);
         }
-        client.reset_on_close();
-        target.reset_on_close();
+        // The queue of a closed socket would stay in the kernel, outside every limit.
+        let [to_target, to_client] = self.bytes().map(|sent| sent > MAX_LEFT_TO_KERNEL as u64);
+        let sides = [
+            to_client.then_some(Side::Client),
+            to_target.then_some(Side::Target),
+        ];
+        let sides = Vec::from_iter(sides.into_iter().flatten());
+        let timeout = self.relay.route.settings.idle_timeout;
+        match self
+            .wait_until_acked(client, routed, &sides, MAX_LEFT_TO_KERNEL, timeout)
+            .await
+        {
+            Ok(()) => outcome,
+            Err(interruption) => self.reset(client, interruption),
+        }
     }
-}
 
-/// A reset discards what the peer has not acknowledged, and no event says when it has.
-async fn wait_until_acked(stream: &mut Stream) {
-    let mut least_unacked = usize::MAX;
-    let mut last_progress = Instant::now();
-    let mut pause = Duration::from_millis(1);
-    while last_progress.elapsed() < FLUSH_STALL_TIMEOUT {
-        let _ = poll_fn(|cx| Poll::Ready(stream.poll_flush(cx))).await;
-        match stream.unacked() {
-            0 => return,
-            unacked if unacked < least_unacked => {
+    fn reset(&self, client: &Client, outcome: Outcome) -> Outcome {
+        client.stream.reset_on_close();
+        self.target_connection.stream.reset_on_close();
+        outcome
+    }
+
+    /// Waits until `sides` have at most `max_unacked` bytes to acknowledge. No event says when.
+    async fn wait_until_acked(
+        &mut self,
+        client: &mut Client,
+        routed: &Routed,
+        sides: &[Side],
+        max_unacked: usize,
+        stall_timeout: Duration,
+    ) -> Result<(), Outcome> {
+        let mut least_unacked = usize::MAX;
+        let mut last_progress = Instant::now();
+        let mut pause = Duration::from_millis(1);
+        while last_progress.elapsed() < stall_timeout {
+            let mut unacked = 0;
+            for side in sides {
+                let stream = match side {
+                    Side::Client => &mut client.stream,
+                    Side::Target => &mut self.target_connection.stream,
+                };
+                let _ = poll_fn(|cx| Poll::Ready(stream.poll_flush(cx))).await;
+                let own = Some(stream.unacked()).filter(|it| *it > 0 && stream.is_connected());
+                unacked += own.unwrap_or(0);
+            }
+            if unacked <= max_unacked || phase() == Phase::Stopping {
+                return Ok(());
+            } else if unacked < least_unacked {
                 least_unacked = unacked;
                 last_progress = Instant::now();
+            } else {
+                pause = (pause * 2).min(MAX_ACK_POLL_INTERVAL);
             }
-            _ => pause = (pause * 2).min(Duration::from_millis(100)),
+            let mut timer = pin!(sleep(pause));
+            poll_fn(|cx| {
+                self.check_interrupted(cx, client, routed)?;
+                (self.relay.queues).measure(cx, &client.stream, &self.target_connection.stream)?;
+                timer.as_mut().poll(cx).map(Ok::<_, Outcome>)
+            })
+            .await?;
         }
-        sleep(pause).await;
+        Err(Outcome::IdleTimeout)
     }
 }

@@ -8,6 +8,7 @@ mod listener;
 mod metrics;
 mod opening;
 mod outcome;
+mod queues;
 mod relay;
 mod routing;
 mod serve;

@@ -1,6 +1,8 @@
 //! The proxy's metrics.
 
-use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
+use prometheus::{
+    Histogram, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, PullingGauge,
+};
 use service::metrics::{counters, gauges, timings};
 
 const SIDES: [&str; 2] = ["client", "target"];
@@ -46,6 +48,14 @@ service::declare_metrics! {
     BYTES: IntCounterVec = counters("everyhop_proxy_bytes_total", &["listener", "from"]);
     /// From accepting a client until both hops are ready
     OPENING: HistogramVec = timings("everyhop_proxy_opening_seconds", &["listener"]);
+}
+
+pub(crate) fn start() {
+    service::metrics::register(PullingGauge::new(
+        "everyhop_proxy_buffered_bytes",
+        "Bytes held for slow peers, kernel queues included",
+        Box::new(|| service::memory::used() as f64),
+    ));
 }
 
 /// One listener's series, looked up once.

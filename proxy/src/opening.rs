@@ -62,7 +62,7 @@ pub(crate) async fn open(
     let connection = result.inspect_err(|outcome| opening.refuse(outcome))?;
     let elapsed = client.accepted.elapsed();
     log.listener.metrics.opening.observe(elapsed.as_secs_f64());
-    log.opening = Some(elapsed);
+    log.opening.add(elapsed);
     debug!(client = %client.address, target = %connection.target_connection.target.address, "relaying");
     Ok(connection)
 }
@@ -70,12 +70,13 @@ pub(crate) async fn open(
 impl Opening<'_> {
     async fn open(&mut self) -> Result<Connection, Outcome> {
         self.hello = self.read_hello().await?;
+        let seen = change::seen();
         let route = self.route()?;
-        self.check_address(&route)?;
+        self.permit = (route.settings.access).before_handshake(self.client.address.ip())?;
         let group = route.split.choose(self.client.address.ip());
         let mode = route.mode_config.mode().name();
         debug!(client = %self.client.address, mode, group = group.name, "chose a route");
-        self.log.group = Some(group.clone());
+        self.log.routed.group = Some(group.clone());
 
         let path = Path {
             route: &route,
@@ -88,8 +89,7 @@ impl Opening<'_> {
             ModeConfig::Originate { alpn } => self.originate(path, alpn).await?,
         };
         let permit = std::mem::take(&mut self.permit);
-        let group = group.clone();
-        Ok(Connection::new(route, group, permit, client_trust, target))
+        Ok(Connection::new(route, permit, client_trust, target, seen))
     }
 
     async fn read_hello(&mut self) -> Result<Option<ClientHello>, Refusal> {
@@ -117,29 +117,22 @@ impl Opening<'_> {
 
     /// Routes by the configuration as it is now, since the hello may have been long in coming.
     fn route(&mut self) -> Result<Arc<Route>, Outcome> {
-        self.log.server_name = self.hello.as_ref().and_then(|it| it.server_name.clone());
+        self.log.routed.server_name = self
+            .hello
+            .as_ref()
+            .and_then(|it| it.server_name.as_deref())
+            .map(Box::from);
         let listener = self.routing.listener(&self.client.listener);
         let route = match listener
             .as_ref()
-            .and_then(|it| it.route(self.log.server_name()))
+            .and_then(|it| it.route(self.log.routed.server_name.as_deref()))
         {
             Some(Ok(route)) if self.hello.is_some() || route.mode_config.relays_any_tcp() => route,
             Some(Err(route)) => return Err(Outcome::RouteUnavailable(route.fault.clone())),
             _ => return Err(Outcome::NoRoute),
         };
-        self.log.route = Some(route.clone());
+        self.log.routed.route = Some(route.clone());
         Ok(route.clone())
-    }
-
-    /// Applies the rules that need no handshake, so that a refused client costs none.
-    fn check_address(&mut self, route: &Route) -> Result<(), Denial> {
-        let access = &route.settings.access;
-        let address = self.client.address.ip();
-        match route.mode_config.tls().and_then(ServerTls::clients) {
-            Some(_) => access.check_address(address)?,
-            None => self.permit = access.admit(address, &[])?,
-        }
-        Ok(())
     }
 
     async fn passthrough(
@@ -155,7 +148,8 @@ impl Opening<'_> {
     }
 
     /// The target sees the client's ALPN offer, and the client gets the target's choice. So the
-    /// target's handshake comes first, unless a PROXY header must tell it of the client's.
+    /// target's handshake comes first, unless a PROXY header must tell it of the client's, or a
+    /// client that is then refused would have used up what a rule is meant to protect.
     async fn reencrypt(
         &mut self,
         path: Path<'_>,
@@ -168,7 +162,10 @@ impl Opening<'_> {
             .map(|it| it.alpn.clone())
             .unwrap_or_default();
         let config = path.group.config.load_full();
-        let (chosen, target_connection) = if config.args.send_proxy_protocol {
+        let is_client_first = config.args.send_proxy_protocol
+            || path.route.settings.access.decides_after_handshake()
+            || (tls.clients().is_some() && config.args.target_max_connections > 0);
+        let (chosen, target_connection) = if is_client_first {
             let began = Instant::now();
             let chosen = path
                 .group
@@ -194,6 +191,9 @@ impl Opening<'_> {
         }
         // If the first connection has closed, it carried none of the client's bytes.
         let target_connection = self.connect(path, DialMode::TlsRequiring(&chosen)).await?;
+        if is_client_first && !config.args.send_proxy_protocol {
+            (self.warm_pools).refill(&target_connection.target, &chosen, &config);
+        }
         Ok((trust, target_connection))
     }
 
@@ -225,7 +225,6 @@ impl Opening<'_> {
         Ok((TrustWatch::default(), connection))
     }
 
-    /// A resumed session has its client's chain too, so the rules on identity hold there as well.
     async fn handshake(
         &mut self,
         path: Path<'_>,
@@ -237,12 +236,13 @@ impl Opening<'_> {
         let handshake =
             (self.admission).handshake(self.client, tls, hello, alpn, &path.route.handshakes);
         let result = handshake.await;
-        self.log.handshake = Some(began.elapsed());
+        self.log.handshake.add(began.elapsed());
         let trust = result?;
-        if tls.clients().is_some() {
-            let chain = self.client.stream.peer_chain();
-            self.permit = (path.route.settings.access).admit(self.client.address.ip(), chain)?;
-        }
+        let Client {
+            address, stream, ..
+        } = &*self.client;
+        let access = &path.route.settings.access;
+        access.after_handshake(address.ip(), stream.peer_chain(), &mut self.permit)?;
         Ok(trust)
     }
 
@@ -262,7 +262,7 @@ impl Opening<'_> {
             must_be_local: path.route.mode_config.mode() == Mode::Offload
                 && !path.route.settings.allow_plaintext,
         };
-        let client = &*self.client;
+        let client = &mut *self.client;
         let connect = path.group.connect(client.address, options, self.warm_pools);
         let result = match mode {
             // This client may have written its data and closed at once, as syslog does.
@@ -280,7 +280,7 @@ impl Opening<'_> {
     }
 
     fn record_connect_time(&mut self, began: Instant) {
-        *self.log.connect.get_or_insert_default() += began.elapsed();
+        self.log.connect.add(began.elapsed());
         self.admission.extend_deadline(began.elapsed());
     }
 
@@ -297,7 +297,12 @@ impl Opening<'_> {
             .unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let destination = proxy_header.as_ref().and_then(|header| header.destination);
         let destination = destination.unwrap_or((local.ip().to_canonical(), local.port()).into());
-        proxy_protocol::for_client(*address, destination, self.log.server_name(), stream)
+        proxy_protocol::for_client(
+            *address,
+            destination,
+            self.log.routed.server_name.as_deref(),
+            stream,
+        )
     }
 
     /// Sends an alert to a client that is waiting for a ServerHello, and resets any other.

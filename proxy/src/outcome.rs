@@ -22,6 +22,10 @@ pub(crate) enum Outcome {
     Revoked(Side),
     /// With `--close-unhealthy`.
     TargetUnhealthy,
+    /// By `ctl kill`.
+    Killed,
+    /// It held most when `--buffer-size` was full.
+    Evicted,
     Refused(Refusal),
     NoRoute,
     /// With the fault in the route's files.
@@ -49,6 +53,8 @@ impl Outcome {
             Self::DrainTimeout => "drained",
             Self::Revoked(Side::Client) => "client_revoked",
             Self::Revoked(Side::Target) => "target_revoked",
+            Self::Evicted => "evicted",
+            Self::Killed => "killed",
             Self::TargetUnhealthy => "target_unhealthy",
             Self::Refused(refusal) => refusal.outcome(),
             Self::NoRoute => "no_route",
@@ -70,6 +76,11 @@ impl Outcome {
                 )
             }
             Self::Refused(refusal) => refusal.to_string(),
+            Self::Evicted => {
+                "--buffer-size was full, and this connection held most of it, because a peer \
+                 was not reading; raise it if such peers are expected"
+                    .into()
+            }
             Self::NoRoute => {
                 "no route has this server name, and the listener has no default".into()
             }

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use prometheus::IntCounter;
 use service::Client;
+use service::memory::{self, UNCOUNTED_BYTES};
 use tokio::time::{Instant, Sleep, sleep};
-use transport::{End, Received, Stream, TlsError};
+use transport::{End, ReadSize, Received, Stream, TlsError};
 
 use crate::listener::Route;
 use crate::outcome::{Outcome, Side};
+use crate::queues::Queues;
 
 /// One direction yields to the worker's other connections after this many bytes. tokio's own
 /// budget counts reads, and would allow 32 MiB.
@@ -20,15 +21,16 @@ const MAX_BYTES_PER_POLL: u64 = 512 << 10;
 
 pub(crate) struct Relay {
     pub(crate) route: Arc<Route>,
-    /// Set while a peer is no longer trusted.
-    drain_deadline: Option<Instant>,
+    /// Set while a peer is no longer trusted, which is rare.
+    drain_deadline: Option<Box<Instant>>,
+    pub(crate) queues: Queues,
     from_client: Direction,
     from_target: Direction,
     last_activity: Instant,
     /// It is set again only when it fires, so traffic never touches it.
     timer: Pin<Box<Sleep>>,
     /// What the peers had not acknowledged when the idle timer last fired.
-    unacked: usize,
+    unacked: u32,
     /// The outcome names this side, since the other often closes only in response.
     first_to_end: Option<Side>,
 }
@@ -64,6 +66,7 @@ impl Relay {
             timer: Box::pin(sleep(route.settings.idle_timeout)),
             route,
             drain_deadline: None,
+            queues: Queues::default(),
             from_client: Direction::default(),
             from_target: Direction::default(),
             last_activity: Instant::now(),
@@ -79,7 +82,8 @@ impl Relay {
 
     /// Ends the connection after `timeout`, unless an earlier drain is under way.
     pub(crate) fn start_drain(&mut self, timeout: Duration) {
-        self.drain_deadline.get_or_insert(Instant::now() + timeout);
+        self.drain_deadline
+            .get_or_insert(Box::new(Instant::now() + timeout));
         self.reset_timer();
     }
 
@@ -94,13 +98,19 @@ impl Relay {
         target: &mut Stream,
     ) -> Poll<Outcome> {
         let before = self.bytes();
-        let [client_bytes, target_bytes] = &self.route.bytes;
-        let up = self
-            .from_client
-            .poll(cx, &mut client.stream, target, client_bytes);
-        let down = self
-            .from_target
-            .poll(cx, target, &mut client.stream, target_bytes);
+        let mut on_forwarded = |source: Side, count: usize, from: &Stream, to: &Stream| {
+            self.route.bytes[source as usize].inc_by(count as u64);
+            self.queues.on_forwarded(source, count, from, to);
+        };
+        let up = (self.from_client).poll(cx, &mut client.stream, target, |count, from, to| {
+            on_forwarded(Side::Client, count, from, to)
+        });
+        let down = (self.from_target).poll(cx, target, &mut client.stream, |count, from, to| {
+            on_forwarded(Side::Target, count, from, to)
+        });
+        if let Err(evicted) = self.queues.measure(cx, &client.stream, target) {
+            return Poll::Ready(evicted);
+        }
         let must_reset = [&up, &down].contains(&&Poll::Ready(Finished::Connection));
         if must_reset || (up.is_ready() && down.is_ready()) {
             return Poll::Ready(self.outcome());
@@ -122,7 +132,7 @@ impl Relay {
 
     fn reset_timer(&mut self) {
         let idle = self.idle_deadline();
-        let deadline = self.drain_deadline.map_or(idle, |drain| drain.min(idle));
+        let deadline = (self.drain_deadline.as_ref()).map_or(idle, |drain| idle.min(**drain));
         self.timer.as_mut().reset(deadline);
     }
 
@@ -134,11 +144,11 @@ impl Relay {
         loop {
             ready!(self.timer.as_mut().poll(cx));
             let now = Instant::now();
-            if self.drain_deadline.is_some_and(|deadline| deadline <= now) {
+            if (self.drain_deadline.as_ref()).is_some_and(|deadline| **deadline <= now) {
                 return Poll::Ready(Outcome::DrainTimeout);
             }
             // A slow reader can spend longer than the timeout on what the kernel holds for it.
-            let unacked = streams.iter().map(|stream| stream.unacked()).sum();
+            let unacked = streams.iter().map(|stream| stream.unacked()).sum::<usize>() as u32;
             let is_still_reading = std::mem::replace(&mut self.unacked, unacked) != unacked;
             if self.idle_deadline() <= now {
                 if !is_still_reading {
@@ -178,11 +188,16 @@ impl Direction {
         cx: &mut Context,
         from: &mut Stream,
         to: &mut Stream,
-        counter: &IntCounter,
+        mut on_forwarded: impl FnMut(usize, &Stream, &Stream),
     ) -> Poll<Finished> {
-        let yield_at = self.bytes + MAX_BYTES_PER_POLL;
+        // While memory is short, a connection is measured before it can queue much.
+        let (size, max_bytes) = match memory::spare() {
+            0 => (ReadSize::Small, UNCOUNTED_BYTES as u64),
+            _ => (ReadSize::Large, MAX_BYTES_PER_POLL),
+        };
+        let yield_at = self.bytes + max_bytes;
         loop {
-            if self.bytes >= yield_at {
+            if self.bytes >= yield_at || memory::is_overrun() {
                 // Unlike a plain wake, this lets the runtime poll for I/O first.
                 let _ = pin!(tokio::task::yield_now()).poll(cx);
                 return Poll::Pending;
@@ -190,11 +205,11 @@ impl Direction {
             self.state = match &self.state {
                 State::Open => match ready!(to.poll_flush(cx)) {
                     Err(error) => State::WriteFailed(error),
-                    Ok(()) => match ready!(from.poll_forward(cx, to)) {
+                    Ok(()) => match ready!(from.poll_forward(cx, to, size)) {
                         Received::End(end) => State::Ending(end),
                         Received::Bytes(count) => {
                             self.bytes += count as u64;
-                            counter.inc_by(count as u64);
+                            on_forwarded(count, from, to);
                             continue;
                         }
                     },

@@ -8,10 +8,19 @@ use certs::TrustStore;
 use service::ListenerId;
 
 use crate::config::RunningRoutes;
+use crate::group::Group;
 use crate::listener::{Listener, Route};
 
 #[derive(Default)]
 pub(crate) struct Routing(ArcSwap<Snapshot>);
+
+/// Where one connection was sent, as far as that was decided.
+#[derive(Default)]
+pub(crate) struct Routed {
+    pub(crate) server_name: Option<Box<str>>,
+    pub(crate) route: Option<Arc<Route>>,
+    pub(crate) group: Option<Arc<Group>>,
+}
 
 #[derive(Default)]
 struct Snapshot {

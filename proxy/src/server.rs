@@ -1,18 +1,19 @@
 //! Fits the proxy into the shared life cycle: load, start, reload and report.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 use service::hops::Hop;
-use service::{Client, ListenerId, Loader, Server};
+use service::{Client, ListenerId, Loader, Server, memory};
 
 use crate::config::Config;
 use crate::config::args::Args;
 use crate::group::{Group, WarmPools};
 use crate::listener::Listener;
+use crate::metrics;
 use crate::routing::Routing;
 use crate::serve::{Worker, serve};
 
@@ -20,6 +21,8 @@ use crate::serve::{Worker, serve};
 pub struct Proxy {
     routing: Arc<Routing>,
     groups: ArcSwap<BTreeMap<String, Arc<Group>>>,
+    /// Groups that a reload took out. Each lasts until its targets have drained.
+    removed_groups: Mutex<Vec<Weak<Group>>>,
 }
 
 impl Server for Proxy {
@@ -41,12 +44,14 @@ impl Server for Proxy {
     }
 
     async fn start(config: Config) -> Self {
+        metrics::start();
         let proxy = Self::default();
         proxy.reload(config).await;
         proxy
     }
 
     async fn reload(&self, config: Config) {
+        memory::set_limit(config.buffer_size);
         let old_groups = self.groups.load_full();
         let resolved = config.groups.into_iter().map(Arc::new).map(async |config| {
             let known = old_groups.get(&config.name).cloned();
@@ -70,7 +75,11 @@ impl Server for Proxy {
         let removed = old_groups
             .values()
             .filter(|old| !groups.contains_key(&old.name));
-        removed.for_each(Group::remove);
+        for group in removed {
+            group.remove();
+            self.removed_groups().push(Arc::downgrade(group));
+        }
+        self.removed_groups().retain(|it| it.strong_count() > 0);
         self.groups.store(groups.into());
     }
 
@@ -90,11 +99,25 @@ impl Server for Proxy {
         true
     }
 
+    fn apply_drained(&self) {
+        self.groups.load().values().for_each(Group::update_members);
+    }
+
     fn hops(&self) -> Vec<Hop> {
         let listeners = self.routing.listeners();
         let groups = self.groups.load();
         let inbound = listeners.iter().flat_map(|listener| listener.hops());
-        let outbound = groups.values().flat_map(|group| group.hops());
+        let removed = Vec::from_iter(self.removed_groups().iter().flat_map(Weak::upgrade));
+        let outbound = groups
+            .values()
+            .chain(&removed)
+            .flat_map(|group| group.hops());
         inbound.chain(outbound).collect()
+    }
+}
+
+impl Proxy {
+    fn removed_groups(&self) -> MutexGuard<'_, Vec<Weak<Group>>> {
+        (self.removed_groups.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -54,6 +54,7 @@ impl Http1Client {
         let mut response = self.head()?;
         match response.header("content-length") {
             Some(length) => response.body = self.text(length.parse().unwrap())?,
+            None if response.status == 204 => {}
             None => response.body = self.chunks()?,
         }
         Ok(response)

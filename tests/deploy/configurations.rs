@@ -37,11 +37,35 @@ fn the_kubernetes_servers_pass_the_check_and_have_time_to_drain() {
         );
         let drain = seconds(&args, "--drain-delay") + seconds(&args, "--drain-timeout");
         assert!(Some(drain) < pod["terminationGracePeriodSeconds"].as_u64());
-        for secret in items(&pod["volumes"]).map(|volume| &volume["secret"]["secretName"]) {
+        let control = container["env"][0]["value"].as_str().unwrap();
+        let is_writable_folder = |mount: &Value| {
+            mount["mountPath"] == control.rsplit_once('/').unwrap().0 && mount["readOnly"].is_null()
+        };
+        assert!(items(&container["volumeMounts"]).any(is_writable_folder));
+        let secrets = items(&pod["volumes"]).flat_map(|volume| volume.get("secret"));
+        for secret in secrets.map(|secret| &secret["secretName"]) {
             let makes_it = |document: &Value| document["spec"]["secretName"] == *secret;
             assert!(certificates.iter().any(makes_it), "{secret}");
         }
     }
+}
+
+#[test]
+fn the_kubernetes_proxys_limits_fit_its_memory_by_the_documented_rule() {
+    let deployment = &yaml("deploy/kubernetes/proxy.yaml")[0];
+    let container = &deployment["spec"]["template"]["spec"]["containers"][0];
+    let args = strings(&container["args"]);
+    let value = |flag: &str| {
+        let text = args
+            .iter()
+            .find_map(|arg| arg.strip_prefix(flag))
+            .expect(flag);
+        service::units::size(text).unwrap()
+    };
+    let each = value("--receive-buffer=") + value("--target-receive-buffer=") + (64 << 10);
+    let needed = value("--buffer-size=") / 4 * 5 + value("--max-connections=") * each + (64 << 20);
+    let limit = container["resources"]["limits"]["memory"].as_str().unwrap();
+    assert!(needed <= service::units::size(limit).unwrap());
 }
 
 #[test]

@@ -243,3 +243,21 @@ fn check_refuses_a_route_whose_rules_another_route_bypasses() {
     let warned = check("", "max-rate-per-client = 5").exits_with(0);
     assert_mentions(warned.stderr, &["WARN", "max-rate-per-client"]);
 }
+
+#[test]
+fn in_reencrypt_a_refused_client_costs_the_target_no_connection() {
+    let rig = Rig::reencrypt();
+    let target = Target::tls(&rig.target_identity).alpn(&["h2"]).serve(echo);
+    let rules = "allow-identity = 'shop'\nhealth-check = 'none'\nthreads = 1\nwarm-connections = 4";
+    let proxy = verifying(&rig, &target, rules);
+    let stranger = client(&rig, "other", &[]);
+    assert!((0..5).all(|_| !is_served(&stranger, proxy.addr())));
+    assert_eq!(target.accepted(), 0);
+
+    let shop = client(&rig, "shop", &[]).alpn(&["http/1.1", "h2"]);
+    wait_until("a warm connection to be used", || {
+        let mut stream = shop.connect(proxy.addr()).unwrap();
+        assert!(stream.echoes() && stream.conn.alpn_protocol() == Some(b"h2"));
+        proxy.metric("everyhop_proxy_warm_connections_total{result=\"used\"}") > 0.0
+    });
+}

@@ -89,6 +89,15 @@ impl Rig {
         self.pki.folder.write("proxy.toml", toml)
     }
 
+    /// The flag that gives a proxy, and `ctl`, this rig's control socket.
+    pub fn control(&self) -> String {
+        format!("--control {}", self.pki.folder.path("control.sock"))
+    }
+
+    pub fn ctl(&self, line: &str) -> Output {
+        everyhop(&format!("ctl {} {line}", self.control())).run()
+    }
+
     /// Runs `--check` on a file with this text.
     pub fn check_file(&self, toml: &str) -> Output {
         everyhop(&format!("proxy --check --config {}", self.write_file(toml))).run()

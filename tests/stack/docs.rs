@@ -7,6 +7,7 @@ use crate::stack::Stack;
 
 const CONFIGURATION: &str = include_str!("../../docs/configuration.md");
 const SERVICES: &str = include_str!("../../docs/services.md");
+const MIGRATING: &str = include_str!("../../docs/migrating.md");
 const METRICS: &str = include_str!("../../docs/metrics.md");
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
@@ -51,7 +52,7 @@ fn the_example_files_are_valid_beside_a_new_certificate_folder() {
     everyhop(&format!("certs init {}", folder.path("pki")))
         .run()
         .success();
-    let blocks = [CONFIGURATION, SERVICES].map(|page| page.split("```toml").skip(1));
+    let blocks = [CONFIGURATION, SERVICES, MIGRATING].map(|page| page.split("```toml").skip(1));
     let examples = (blocks.into_iter().flatten()).map(|rest| rest.split_once("```").unwrap().0);
     for example in examples.filter(|it| it.contains("listen =")) {
         let file = folder.write("proxy.toml", example);

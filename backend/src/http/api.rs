@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use service::units;
 
+use super::audience::Audience;
 use super::problem::Problem;
 use super::refusals::Refusals;
 use crate::in_flight::InFlight;
@@ -14,6 +15,7 @@ use crate::store::Store;
 pub struct Api {
     pub store: RefCell<Store>,
     pub limits: Cell<Limits>,
+    pub audience: RefCell<Audience>,
     pub refusals: Refusals,
 }
 
@@ -25,7 +27,7 @@ pub struct Limits {
     pub max_requests: u32,
 
     /// Memory for requests, answers and socket queues; past it, the connections that hold most are closed
-    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = buffer_size)]
+    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = units::buffer_size)]
     pub buffer_size: usize,
 
     /// Time for a request's headers to arrive, and again for its body
@@ -54,10 +56,11 @@ pub struct Limits {
 }
 
 impl Api {
-    pub fn new(store: Store, limits: Limits) -> Self {
+    pub fn new(store: Store, limits: Limits, audience: Audience) -> Self {
         Self {
             store: RefCell::new(store),
             limits: Cell::new(limits),
+            audience: RefCell::new(audience),
             refusals: Refusals::new(Instant::now()),
         }
     }
@@ -70,10 +73,4 @@ impl Api {
         }
         Ok(())
     }
-}
-
-fn buffer_size(text: &str) -> Result<usize, String> {
-    Some(units::size(text)?)
-        .filter(|&size| size >= 16 << 20)
-        .ok_or("the minimum is 16MiB, which one request may need".into())
 }

@@ -50,7 +50,7 @@ impl Body {
             // Lets other requests run, even when the store never has to wait.
             tokio::task::yield_now().await;
             exchange.start_computing();
-            let chunk = rest.next().await.inspect_err(|error| {
+            let chunk = rest.next(&exchange).await.inspect_err(|error| {
                 tracing::debug!(request = exchange.id, detail = %error, "failed");
                 exchange.body.set(BodyState::Failed);
             })?;

@@ -6,6 +6,7 @@ use service::memory::{self, Account, Reservation};
 
 use super::accept_encoding::{AcceptEncoding, Coding};
 use super::encoder::{Encoder, Piece};
+use super::exchange::Exchange;
 use crate::store::{Answer, Chunk, StoreError, counted_bytes};
 
 /// A shorter answer fits into one packet anyway, with its headers.
@@ -67,12 +68,12 @@ impl Chunks {
         self.compression.as_ref().map(|it| it.coding)
     }
 
-    pub async fn next(&mut self) -> Result<Chunk, StoreError> {
+    pub async fn next(&mut self, exchange: &Exchange) -> Result<Chunk, StoreError> {
         let Some(compression) = &mut self.compression else {
-            return self.answer.next_chunk().await;
+            return exchange.next_chunk(&mut self.answer).await;
         };
         if compression.input.bytes.is_empty() {
-            compression.input = self.answer.next_chunk().await?;
+            compression.input = exchange.next_chunk(&mut self.answer).await?;
         }
         Ok(compression.next_piece())
     }

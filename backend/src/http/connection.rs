@@ -1,6 +1,6 @@
 //! A connection's life after its handshake: hyper serves it, until a timeout or a drain ends it.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::convert::Infallible;
 use std::future::{pending, poll_fn};
 use std::net::SocketAddr;
@@ -14,7 +14,7 @@ use futures_util::future::join;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use service::Client;
+use service::{Client, SessionState};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
@@ -40,8 +40,9 @@ const LINGER: Duration = Duration::from_secs(1);
 /// The connection must be reset, so that no client takes a partial response for a whole one.
 struct Aborted;
 
-/// Setting `drain` ends the connection gracefully, after the requests that it has begun.
-pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
+/// The session's drain ends the connection gracefully, after the requests that it has begun.
+pub async fn serve(api: &Rc<Api>, client: &mut Client, session: &SessionState) {
+    let drain = &session.drain;
     let stream = &mut client.stream;
     let limits = api.limits.get();
     let protocol = tokio::select! {
@@ -53,6 +54,7 @@ pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
     let requester = Requester::new();
     let connection = Rc::new(Connection {
         client: client.address,
+        identity: OnceCell::new(),
         proxy_header: client.proxy_header.take(),
         input: RefCell::new(Input::new(protocol, &requester.account)),
         requester,
@@ -63,10 +65,14 @@ pub async fn serve(api: &Rc<Api>, client: &mut Client, drain: &SetOnce<()>) {
         connection.state.borrow_mut().begin_drain();
         sleep(grace).await;
     };
-    let io = ClientIo::new(stream, &connection, protocol);
+    let io = ClientIo::new(stream, &connection, session, protocol);
     let service = service_fn(|request| {
+        let limits = api.limits.get();
+        if limits.access_log {
+            connection.identity.get_or_init(|| io.client_identity());
+        }
         // It begins here, so that the request's memory is counted before its task first runs.
-        let exchange = Exchange::begin(&request, &connection, &api.limits.get());
+        let exchange = Exchange::begin(&request, &connection, &limits);
         respond(api.clone(), exchange, request).map(Ok::<_, Infallible>)
     });
     let outcome = if protocol == Protocol::Http2 {

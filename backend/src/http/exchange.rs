@@ -5,16 +5,18 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use hyper::{HeaderMap, Method, Request, StatusCode, Uri, Version};
+use hyper::{HeaderMap, Request, StatusCode, Uri};
 use service::memory::{Account, Reservation};
 
 use super::api::Limits;
+use super::log_entry::LogEntry;
 use super::route::Route;
 use super::state::{Connection, ResponseProgress};
 use crate::in_flight::InFlight;
 use crate::metrics::METRICS;
 use crate::query::Query;
 use crate::requester::{RequestId, next_request_id};
+use crate::store::{Answer, Chunk, StoreError};
 
 /// About what a request's task and state take, and a header beyond its text.
 const REQUEST_BYTES: usize = 3 << 10;
@@ -31,8 +33,7 @@ pub struct Exchange {
     /// A health check is neither counted nor logged.
     pub is_health_check: bool,
     in_flight: Cell<Option<InFlight>>,
-    /// Kept only for the access log.
-    request_line: Option<(Method, Uri, Version)>,
+    log_entry: Option<Box<LogEntry>>,
     status: Cell<u16>,
     skus: Cell<u16>,
     head_bytes: usize,
@@ -75,13 +76,6 @@ impl Exchange {
                 "received"
             );
         }
-        let request_line = || {
-            (
-                request.method().clone(),
-                request.uri().clone(),
-                request.version(),
-            )
-        };
         Rc::new(Self {
             id,
             connection: connection.clone(),
@@ -89,7 +83,7 @@ impl Exchange {
             started_at: now,
             is_health_check: !is_counted,
             in_flight: Cell::new(is_counted.then(InFlight::begin)),
-            request_line: (is_counted && limits.access_log).then(request_line),
+            log_entry: (is_counted && limits.access_log).then(|| LogEntry::new(request).into()),
             status: Cell::new(CLIENT_LEFT),
             skus: Cell::new(0),
             head_bytes,
@@ -130,6 +124,13 @@ impl Exchange {
         );
         self.skus.set(query.sku_count());
         self.reserve(query.heap_bytes());
+    }
+
+    /// Waits for the store, and times that for the access log.
+    pub async fn next_chunk(&self, answer: &mut Answer) -> Result<Chunk, StoreError> {
+        let entry = self.log_entry.as_deref().filter(|_| answer.is_from_redis());
+        let _timer = entry.map(LogEntry::time_redis);
+        answer.next_chunk().await
     }
 
     pub fn record_status(&self, status: StatusCode) {
@@ -200,23 +201,28 @@ impl Drop for Exchange {
         if let Some(cause) = cut_by {
             metrics.unfinished.with_label_values(&[cause]).inc();
         }
-        if let Some((method, uri, version)) = &self.request_line {
+        if let Some(entry) = &self.log_entry {
             let proxy_header = self.connection.proxy_header.as_deref();
             tracing::info!(
-                client = %self.connection.client,
-                vpc_endpoint_id = proxy_header.and_then(|it| it.vpc_endpoint_id.as_deref()),
-                proxy_tlvs = proxy_header.and_then(|it| it.tlvs.as_deref()),
-                method = method.as_str(),
-                path = log_path(uri),
-                protocol = ?version,
-                status,
-                skus = self.skus.get(),
-                bytes,
-                computed_ms = (computed * 1e6).round() / 1e3,
-                delivered_ms = (delivered * 1e6).round() / 1e3,
-                cut_by,
-                "request"
-            );
+                           client = %self.connection.client,
+                           client_identity = self.connection.identity.get().and_then(Option::as_deref),
+                           forwarded_identity = proxy_header.and_then(|it| it.identity.as_deref()),
+                           vpc_endpoint_id = proxy_header.and_then(|it| it.vpc_endpoint_id.as_deref()),
+                           proxy_tlvs = proxy_header.and_then(|it| it.tlvs.as_deref()),
+                           request_id = entry.request_id,
+            traceparent = entry.traceparent,
+            method = entry.method.as_str(),
+            path = log_path(&entry.uri),
+            protocol = ?entry.version,
+                           status,
+                           skus = self.skus.get(),
+                           bytes,
+                           redis_ms = entry.redis_time.get().map(|it| it.as_micros() as f64 / 1e3),
+                           computed_ms = (computed * 1e6).round() / 1e3,
+                           delivered_ms = (delivered * 1e6).round() / 1e3,
+                           cut_by,
+                           "request"
+                       );
         }
     }
 }

@@ -6,6 +6,8 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use certs::Summary;
+use service::SessionState;
 use service::memory::{self, Reservation, SocketQueues};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use transport::Stream;
@@ -19,6 +21,7 @@ const MAX_WRITE_BUF_BYTES: usize = 128 << 10;
 pub struct ClientIo<'a> {
     stream: RefCell<&'a mut Stream>,
     connection: &'a Connection,
+    session: &'a SessionState,
     socket_queues: RefCell<SocketQueues>,
     /// On HTTP/2, hyper writes and flushes each frame by itself. The frames of one poll are
     /// buffered here, so that they share TLS records and a system call.
@@ -31,7 +34,12 @@ struct WriteBuf {
 }
 
 impl<'a> ClientIo<'a> {
-    pub fn new(stream: &'a mut Stream, connection: &'a Connection, protocol: Protocol) -> Self {
+    pub fn new(
+        stream: &'a mut Stream,
+        connection: &'a Connection,
+        session: &'a SessionState,
+        protocol: Protocol,
+    ) -> Self {
         let account = &connection.requester.account;
         let write_buf = || WriteBuf {
             bytes: Vec::new(),
@@ -40,6 +48,7 @@ impl<'a> ClientIo<'a> {
         Self {
             stream: RefCell::new(stream),
             connection,
+            session,
             socket_queues: RefCell::new(SocketQueues::new(account)),
             write_buf: (protocol == Protocol::Http2)
                 .then(write_buf)
@@ -81,7 +90,13 @@ impl<'a> ClientIo<'a> {
         }
     }
 
+    pub fn client_identity(&self) -> Option<Box<str>> {
+        let leaf = Summary::of(self.stream.borrow().peer_chain().first()?).ok()?;
+        Some(leaf.identity().into())
+    }
+
     fn on_written(&self, bytes: usize) {
+        (self.session.bytes_to_client).update(|total| total + bytes as u64);
         self.connection.state.borrow_mut().wrote_since_tick = true;
         self.socket_queues.borrow_mut().on_written(bytes);
     }
@@ -145,7 +160,9 @@ impl AsyncRead for &ClientIo<'_> {
         }
         let before = buffer.filled().len();
         ready!(Pin::new(&mut **self.stream.borrow_mut()).poll_read(context, buffer))?;
-        (self.connection.input.borrow_mut()).on_read(buffer.filled().len() - before);
+        let bytes = buffer.filled().len() - before;
+        (self.session.bytes_from_client).update(|total| total + bytes as u64);
+        self.connection.input.borrow_mut().on_read(bytes);
         if self.write_buf.is_none() {
             self.connection.state.borrow_mut().on_http1_read();
         }

@@ -2,6 +2,7 @@
 
 mod accept_encoding;
 mod api;
+mod audience;
 mod body;
 mod chunks;
 mod connection;
@@ -10,6 +11,7 @@ mod exchange;
 mod form;
 mod input;
 mod io;
+mod log_entry;
 mod problem;
 mod refusals;
 mod respond;
@@ -17,4 +19,5 @@ mod route;
 mod state;
 
 pub use api::{Api, Limits};
+pub use audience::Audience;
 pub use connection::serve;

@@ -34,6 +34,9 @@ pub async fn respond(
     let route = Route::of(head.uri.path());
 
     let result = match route.check(&head) {
+        _ if api.audience.borrow().is_preflight(route, &head) => {
+            preflight(&api, route, &head, &exchange)
+        }
         Ok(()) if route.is_health_check() => health(&api, route, &exchange),
         Ok(()) => inventory(&api, route, &head, &mut request_body, &exchange).await,
         Err(problem) => Err(problem),
@@ -45,6 +48,7 @@ pub async fn respond(
     };
 
     set_common_headers(&mut response, head.version, &exchange.connection);
+    (api.audience.borrow()).add_cors_headers(&head.headers, response.headers_mut());
     if head.method == Method::HEAD {
         omit_body(&mut response, &exchange);
     }
@@ -67,10 +71,11 @@ async fn inventory(
     let query = Query::parse(route.sku(), &[url_params, &body_params])?;
     drop(body_params);
     exchange.record_query(&query);
+    api.audience.borrow().check_view(query.view())?;
 
     let requester = &exchange.connection.requester;
     let mut answer = api.store.borrow().answer(query, exchange.id, requester);
-    let first = answer.next_chunk().await?;
+    let first = exchange.next_chunk(&mut answer).await?;
     if route.sku().is_some() && first.is_empty_array() {
         return Err(Problem::new(StatusCode::NOT_FOUND, "no record matches"));
     }
@@ -109,6 +114,19 @@ fn answer_response(
         headers.insert(CONTENT_ENCODING, HeaderValue::from_static(coding.name()));
     }
     response
+}
+
+fn preflight(
+    api: &Api,
+    route: Route,
+    head: &Parts,
+    exchange: &Exchange,
+) -> Result<Response<Body>, Problem> {
+    let mut response = Response::new(Body::default());
+    *response.headers_mut() = api.audience.borrow().preflight(route, &head.headers)?;
+    *response.status_mut() = StatusCode::NO_CONTENT;
+    exchange.omit_body();
+    Ok(response)
 }
 
 fn health(api: &Api, route: Route, exchange: &Rc<Exchange>) -> Result<Response<Body>, Problem> {

@@ -48,8 +48,14 @@ impl<'a> Route<'a> {
                 "the routes are /v1/inventory?skus=A,B, /v1/inventory/{sku}, /healthz, /readyz and /readyz/store",
             )),
             (_, &Method::GET | &Method::HEAD) | (Self::Inventory, &Method::POST) => Ok(()),
-            (Self::Inventory, _) => Err(Problem::wrong_method("GET, HEAD, POST")),
-            _ => Err(Problem::wrong_method("GET, HEAD")),
+            _ => Err(Problem::wrong_method(self.methods())),
+        }
+    }
+
+    pub fn methods(self) -> &'static str {
+        match self {
+            Self::Inventory => "GET, HEAD, POST",
+            _ => "GET, HEAD",
         }
     }
 

@@ -3,7 +3,7 @@
 //! Requests only record their progress here. One coarse timer for each connection measures the
 //! time, so a timeout is never early and can be late by two ticks.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -22,6 +22,8 @@ const LONG_SEND_QUEUE: usize = 32 << 10;
 /// Shared by the connection's task and its requests.
 pub struct Connection {
     pub client: SocketAddr,
+    /// From the client's certificate. It is read when the access log first needs it.
+    pub identity: OnceCell<Option<Box<str>>>,
     pub proxy_header: Option<Box<transport::proxy_protocol::Header>>,
     pub requester: Rc<Requester>,
     pub input: RefCell<Input>,

@@ -101,6 +101,10 @@ impl Store {
 }
 
 impl Answer {
+    pub fn is_from_redis(&self) -> bool {
+        matches!(self.source, Source::Redis(..))
+    }
+
     pub async fn next_chunk(&mut self) -> Result<Chunk, StoreError> {
         loop {
             // Records are comma-prefixed: the first comma becomes `[`, and `]` follows the last.

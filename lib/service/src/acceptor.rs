@@ -1,25 +1,20 @@
 //! A listener's settings, and the acceptor of the backend's and the admin endpoint's clients.
 
-use std::future::pending;
-use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use certs::{KeyExchange, Policy, Purpose, TrustFiles, Version};
+use certs::{KeyExchange, Policy, TrustFiles, Version};
 use ipnet::IpNet;
-use tokio::sync::SetOnce;
-use tokio::time::{Instant, sleep_until};
 use transport::net::Address;
-use transport::{Action, CertificateDer, KeyPairFiles, ServerTls, ServerTlsSettings, TrustWatch};
+use transport::{KeyPairFiles, ServerTls, ServerTlsSettings, TrustWatch};
 
+use crate::access::{Access, AccessArgs, ClientPermit};
 use crate::admission::{Admission, Refusal};
 use crate::client::{Client, ListenerId};
-use crate::phase::{Phase, phase};
 use crate::settings::Loader;
 use crate::telemetry::hops::{self, Direction, HandshakeCounter, Hop, Transport};
-use crate::{change, units};
+use crate::units;
 
 /// The settings of one listener.
 #[derive(clap::Args, Clone, Debug)]
@@ -32,6 +27,10 @@ pub struct ListenArgs {
     /// Permissions of a Unix socket to listen on
     #[arg(long, value_name = "MODE", default_value = "600", value_parser = units::socket_mode)]
     pub socket_mode: u32,
+
+    /// The most that the kernel queues from each client [default: the kernel tunes it]
+    #[arg(long, value_name = "SIZE", value_parser = units::receive_buffer)]
+    pub receive_buffer: Option<usize>,
 
     /// Certificate chain to present to clients (PEM); repeat it for an ECDSA and an RSA one
     #[arg(long, value_name = "FILE")]
@@ -75,11 +74,20 @@ pub struct ListenArgs {
 pub struct Acceptor {
     pub id: ListenerId,
     pub(crate) tls: Option<ServerTls>,
+    /// The application protocols, best first.
+    pub(crate) alpn: Vec<Vec<u8>>,
+    pub(crate) access: Access,
     pub(crate) handshake_timeout: Duration,
 }
 
 impl Acceptor {
-    pub fn load(args: &ListenArgs, name: &str, loader: &mut Loader) -> Result<Self> {
+    pub fn load(
+        args: &ListenArgs,
+        access: &AccessArgs,
+        alpn: &[String],
+        name: &str,
+        loader: &mut Loader,
+    ) -> Result<Self> {
         let id = args.id(name)?;
         let tls = args.tls(name)?.map(|tls| loader.server_tls(&tls, name));
         ensure!(
@@ -88,74 +96,36 @@ impl Acceptor {
              and --allow-plaintext serves without TLS"
         );
         Ok(Self {
+            access: Access::new(access, &id, !args.client_ca.is_empty(), name)?,
+            alpn: alpn.iter().map(|name| name.clone().into()).collect(),
             id,
             tls: tls.transpose()?,
             handshake_timeout: args.handshake_timeout,
         })
     }
 
-    /// Agrees on the first of `alpn` that the client offers.
-    pub async fn admit(
+    pub(crate) async fn admit(
         &self,
         client: &mut Client,
-        alpn: &[&str],
         counter: &HandshakeCounter,
-    ) -> Result<TrustWatch, Refusal> {
+    ) -> Result<(TrustWatch, ClientPermit), Refusal> {
         let mut admission = Admission::new(client, self.handshake_timeout);
         admission.read_proxy_header(client).await?;
+        let address = client.address.ip();
         let Some(tls) = &self.tls else {
-            return admission.finish().map(|()| TrustWatch::default());
+            admission.finish()?;
+            return Ok((
+                TrustWatch::default(),
+                self.access.before_handshake(address)?,
+            ));
         };
+        self.access.check_address(address)?;
         let hello = admission.read_hello(client).await?;
+        let mut permit = self.access.before_handshake(address)?;
         admission.wait_for_limiter(client).await?;
-        let alpn = alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
-        admission
-            .handshake(client, tls, &hello, alpn, counter)
-            .await
-    }
-
-    /// Follows reloads and the shutdown for an admitted client. `current` gives the acceptor and
-    /// the drain timeout that are in force.
-    ///
-    /// It sets `drain` when the process drains or the client is no longer trusted. It returns when
-    /// the connection must be reset: on revocation, or when its time to drain is up.
-    pub async fn watch_client(
-        mut trust: TrustWatch,
-        address: SocketAddr,
-        chain: &[CertificateDer<'_>],
-        drain: &SetOnce<()>,
-        current: impl Fn() -> (Option<Arc<Self>>, Duration),
-    ) {
-        let mut deadline = None;
-        loop {
-            let changed = change::next();
-            if phase() == Phase::Stopping {
-                return;
-            }
-            let (acceptor, drain_timeout) = current();
-            let required = acceptor.and_then(|it| it.tls.as_ref()?.clients().cloned());
-            match Box::pin(trust.reverify(chain, Purpose::Client, required, address)).await {
-                Action::Keep => deadline = None,
-                Action::Drain => _ = deadline.get_or_insert(Instant::now() + drain_timeout),
-                Action::Reset => {
-                    return tracing::warn!(client = %address, "closed the connection of a revoked client");
-                }
-            }
-            if deadline.is_some() || phase() >= Phase::Draining {
-                let _ = drain.set(());
-            }
-            let timed_out = async {
-                match deadline {
-                    Some(deadline) => Box::pin(sleep_until(deadline)).await,
-                    None => pending().await,
-                }
-            };
-            tokio::select! {
-                biased;
-                () = changed => {}
-                () = timed_out => return,
-            }
-        }
+        let trust = (admission.handshake(client, tls, &hello, self.alpn.clone(), counter)).await?;
+        (self.access).after_handshake(address, client.stream.peer_chain(), &mut permit)?;
+        Ok((trust, permit))
     }
 
     pub fn hop(&self, counter: &HandshakeCounter) -> Hop {
@@ -165,6 +135,7 @@ impl Acceptor {
         };
         Hop {
             listener: Some(self.id.name.clone()),
+            access: Some(self.access.args().clone()),
             policy: self.tls.as_ref().map(hops::Policy::of_server),
             proxy_protocol: !self.id.trusted_proxies.is_empty(),
             ..Hop::new(Direction::Inbound, &self.id.address, transport, counter)
@@ -205,6 +176,7 @@ impl ListenArgs {
         };
         Ok(ListenerId {
             socket_mode: self.socket_mode,
+            receive_buffer: self.receive_buffer,
             trusted_proxies: self.accept_proxy_protocol.clone(),
             ..ListenerId::new(name, address)
         })

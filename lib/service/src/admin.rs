@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use arc_swap::{ArcSwap, ArcSwapOption};
+use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use certs::{Policy, TrustFiles};
 use http_body_util::Full;
@@ -13,18 +13,22 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::sync::{Notify, Semaphore, SetOnce};
+use tokio::sync::{Notify, Semaphore};
 use transport::net::Address;
 use transport::{KeyPairFiles, ServerTlsSettings};
 
 use crate::acceptor::Acceptor;
+use crate::access::Access;
 use crate::client::{Client, ListenerId};
 use crate::phase::{Phase, phase};
 use crate::process_args::ProcessArgs;
+use crate::reporter::Reporter;
 use crate::server::Server;
+use crate::session::{Session, SessionState};
 use crate::settings::Loader;
-use crate::telemetry::hops::{self, Direction, HandshakeCounter, Report};
+use crate::telemetry::hops::{Direction, HandshakeCounter};
 use crate::telemetry::metrics;
+use crate::{live, status};
 
 /// The name of its listener.
 pub(crate) const NAME: &str = crate::client::ADMIN_LISTENER;
@@ -33,12 +37,12 @@ const MAX_CONNECTIONS: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 const MAX_CONNECTION_AGE: Duration = Duration::from_secs(15 * 60);
 const TEXT: &str = "text/plain; charset=utf-8";
+const HTML: &str = "text/html; charset=utf-8";
+const REFRESH_SECONDS: u32 = 5;
 
 pub(crate) struct Admin<S> {
-    server: Arc<S>,
+    reporter: Arc<Reporter<S>>,
     pub(crate) acceptor: ArcSwapOption<Acceptor>,
-    /// Each listener's name, and the address that it really has.
-    pub(crate) listener_addresses: ArcSwap<Vec<(String, Address)>>,
     permits: Semaphore,
     close_oldest: Notify,
     handshakes: HandshakeCounter,
@@ -85,6 +89,8 @@ pub(crate) fn load_acceptor(args: &ProcessArgs, loader: &mut Loader) -> Result<O
         Ok(tls) => Ok(Some(Acceptor {
             id,
             tls,
+            alpn: vec![b"http/1.1".into()],
+            access: Access::default(),
             handshake_timeout: Duration::from_secs(10),
         })),
         Err(fault) => {
@@ -95,11 +101,11 @@ pub(crate) fn load_acceptor(args: &ProcessArgs, loader: &mut Loader) -> Result<O
 }
 
 impl<S: Server> Admin<S> {
-    pub(crate) fn new(server: Arc<S>) -> Self {
+    pub(crate) fn new(reporter: Arc<Reporter<S>>) -> Self {
+        live::wake_on_changes();
         Self {
-            server,
+            reporter,
             acceptor: ArcSwapOption::empty(),
-            listener_addresses: ArcSwap::default(),
             permits: Semaphore::new(MAX_CONNECTIONS),
             close_oldest: Notify::new(),
             handshakes: HandshakeCounter::new(Direction::Inbound),
@@ -122,16 +128,11 @@ impl<S: Server> Admin<S> {
         let Some(acceptor) = self.acceptor.load_full() else {
             return;
         };
-        let Ok(trust) = acceptor
-            .admit(&mut client, &["http/1.1"], &self.handshakes)
-            .await
-        else {
+        let Ok(mut session) = Session::admit(acceptor, &mut client, &self.handshakes).await else {
             return;
         };
-        let chain = client.stream.peer_chain().to_vec();
-        let drain = SetOnce::new();
-        let current = || (self.acceptor.load_full(), Duration::ZERO);
-        let reset = Acceptor::watch_client(trust, client.address, &chain, &drain, current);
+        let state = SessionState::default();
+        let reset = session.watch(&state, || (self.acceptor.load_full(), Duration::ZERO));
         let answer =
             service_fn(|request| std::future::ready(Ok::<_, Infallible>(self.answer(&request))));
         let connection = http1::Builder::new()
@@ -140,23 +141,29 @@ impl<S: Server> Admin<S> {
             .serve_connection(TokioIo::new(client.stream), answer);
         tokio::select! {
             biased;
-            () = reset => {}
+            _ = reset => {}
             _ = tokio::time::timeout(MAX_CONNECTION_AGE, connection) => {}
         }
     }
 
     fn answer<B>(&self, request: &Request<B>) -> Response<Full<Bytes>> {
+        let refresh = (request.uri().query() != Some("paused")).then_some(REFRESH_SECONDS);
         let (status, kind, body) = match request.uri().path() {
             _ if ![Method::GET, Method::HEAD].contains(request.method()) => (
                 StatusCode::METHOD_NOT_ALLOWED,
                 TEXT,
                 "the admin endpoint is read-only\n".into(),
             ),
+            "/" => (
+                StatusCode::OK,
+                HTML,
+                status::page(&self.reporter.status(), refresh),
+            ),
             "/healthz" => (StatusCode::OK, TEXT, "ok\n".into()),
             "/readyz" if phase() != Phase::Serving => {
                 (StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n".into())
             }
-            "/readyz" if !self.server.is_ready() => {
+            "/readyz" if !self.reporter.server.is_ready() => {
                 (StatusCode::SERVICE_UNAVAILABLE, TEXT, "starting\n".into())
             }
             "/readyz" => (StatusCode::OK, TEXT, "ready\n".into()),
@@ -169,13 +176,14 @@ impl<S: Server> Admin<S> {
                 )
             }
             "/hops" => {
-                let json = serde_json::to_string_pretty(&self.report()).unwrap_or_default();
+                let json =
+                    serde_json::to_string_pretty(&self.reporter.report()).unwrap_or_default();
                 (StatusCode::OK, "application/json", json + "\n")
             }
             _ => (
                 StatusCode::NOT_FOUND,
                 TEXT,
-                "try /healthz, /readyz, /metrics or /hops\n".into(),
+                "try /, /healthz, /readyz, /metrics or /hops\n".into(),
             ),
         };
         let mut response = Response::new(Full::from(body));
@@ -186,25 +194,11 @@ impl<S: Server> Admin<S> {
         response
             .headers_mut()
             .insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
+        if let Some(seconds) = refresh.filter(|_| kind == HTML) {
+            response
+                .headers_mut()
+                .insert(header::REFRESH, seconds.into());
+        }
         response
-    }
-
-    fn report(&self) -> Report {
-        let mut hops = self.server.hops();
-        let addresses = self.listener_addresses.load();
-        for hop in &mut hops {
-            if let Some((_, address)) = addresses
-                .iter()
-                .find(|(name, _)| Some(name) == hop.listener.as_ref())
-            {
-                hop.address = address.to_string();
-            }
-        }
-        Report {
-            format: hops::FORMAT,
-            role: S::ROLE.into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            hops,
-        }
     }
 }

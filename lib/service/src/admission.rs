@@ -2,6 +2,7 @@
 
 use std::future::{pending, poll_fn};
 use std::io;
+use std::task::Poll;
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -154,7 +155,7 @@ impl Admission {
     }
 
     /// Waits until the handshake limiter lets this client begin.
-    pub async fn wait_for_limiter(&mut self, client: &Client) -> Result<(), Refusal> {
+    pub async fn wait_for_limiter(&mut self, client: &mut Client) -> Result<(), Refusal> {
         let _waiting = GaugeGuard::new(&HANDSHAKES_WAITING);
         let queued = timeout_at(self.deadline, limiter::wait_in_queue());
         let queued = self.before_handshake(client, queued).await?;
@@ -163,16 +164,30 @@ impl Admission {
     }
 
     /// Does work for a client that waits for its ServerHello, unless it leaves or is evicted.
+    /// Whatever else it sends is read, since the kernel would queue that outside any budget.
     pub async fn before_handshake<T>(
         &mut self,
-        client: &Client,
+        client: &mut Client,
         work: impl Future<Output = T>,
     ) -> Result<T, Refusal> {
-        tokio::select! {
+        let mut buffered = std::mem::take(&mut self.buffered);
+        let refused = poll_fn(|cx| {
+            let stream = &mut client.stream;
+            let peeked = stream.poll_peek_until_end(cx, 2 * hello::MAX_SIZE);
+            match (peeked, buffered.grow_to(stream.peeked().len())) {
+                (Poll::Ready(Err(_)), _) => Poll::Ready(Refusal::Left),
+                (Poll::Ready(Ok(())), _) => Poll::Ready(Refusal::HelloTooLarge),
+                (Poll::Pending, Err(refusal)) => Poll::Ready(refusal),
+                (Poll::Pending, Ok(())) => Poll::Pending,
+            }
+        });
+        let result = tokio::select! {
             biased;
-            () = client.stream.peer_closed() => Err(Refusal::Left),
+            refusal = refused => Err(refusal),
             done = self.unless_evicted(work) => done,
-        }
+        };
+        self.buffered = buffered;
+        result
     }
 
     /// From here on, the connection counts as established and is never evicted.

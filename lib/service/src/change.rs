@@ -1,14 +1,16 @@
 //! Wakes every open connection when something may concern it: a reload, a drain, a removed target.
 
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 static ALL_THREADS: Mutex<Vec<&'static Notify>> = Mutex::new(Vec::new());
+static COUNT: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    /// A connection takes this one's lock each time that it is polled, so workers do not share one.
+    /// A waiter takes this one's lock each time that it is polled, so workers do not share one.
     static THIS_THREAD: &'static Notify = {
         let notify = Box::leak(Box::default());
         all_threads().push(notify);
@@ -16,8 +18,17 @@ thread_local! {
     };
 }
 
+/// A point among the changes. Take it before looking at what may change.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Seen(u32);
+
+pub fn seen() -> Seen {
+    Seen(COUNT.load(SeqCst))
+}
+
 /// Call this after the change is visible.
 pub fn announce() {
+    COUNT.fetch_add(1, SeqCst);
     all_threads().iter().for_each(|it| it.notify_waiters());
 }
 

@@ -11,6 +11,8 @@ use transport::{Stream, proxy_protocol};
 use crate::fairness::AddressPermit;
 
 pub(crate) const ADMIN_LISTENER: &str = "admin";
+/// No listener of a user's is likely to have this name.
+pub(crate) const CONTROL_LISTENER: &str = "(control)";
 
 pub struct Client {
     pub stream: Stream,
@@ -31,6 +33,7 @@ pub struct ListenerId {
     pub address: Address,
     /// The permissions of a Unix socket.
     pub(crate) socket_mode: u32,
+    pub(crate) receive_buffer: Option<usize>,
     /// Peers in these networks open with a PROXY header.
     pub trusted_proxies: Vec<IpNet>,
 }
@@ -41,6 +44,7 @@ impl ListenerId {
             name: name.to_owned(),
             address,
             socket_mode: 0o600,
+            receive_buffer: None,
             trusted_proxies: Vec::new(),
         }
     }

@@ -49,6 +49,10 @@ pub(crate) fn set_limit(limit: usize) {
     table().limit = limit;
 }
 
+pub(crate) fn open_connections() -> usize {
+    table().total
+}
+
 pub(crate) fn limit() -> usize {
     table().limit
 }

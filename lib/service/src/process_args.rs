@@ -40,7 +40,7 @@ pub struct ProcessArgs {
     #[arg(long, value_name = "FILE")]
     pub ticket_keys: Option<PathBuf>,
 
-    /// Serve /healthz, /readyz, /metrics and /hops on this address
+    /// Serve a status page, /healthz, /readyz, /metrics and /hops on this address
     #[arg(long, value_name = "ADDR", value_parser = units::address)]
     pub admin: Option<SocketAddr>,
 
@@ -59,6 +59,10 @@ pub struct ProcessArgs {
     /// Refuse the admin endpoint's clients that this CRL revokes; repeatable
     #[arg(long, value_name = "FILE")]
     pub admin_client_crl: Vec<PathBuf>,
+
+    /// Open a Unix socket here for `everyhop ctl`, for this user alone
+    #[arg(long, value_name = "PATH")]
+    pub control: Option<PathBuf>,
 
     /// Also send the metrics to this StatsD server, over UDP
     #[arg(long, value_name = "HOST:PORT")]

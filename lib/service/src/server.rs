@@ -42,5 +42,7 @@ pub trait Server: Sized + Send + Sync + 'static {
     async fn serve(worker: &Self::Worker, client: &mut Client);
     /// Whether it can serve, a drain aside.
     fn is_ready(&self) -> bool;
+    /// Called after each change to the list of [drained](crate::drained) targets.
+    fn apply_drained(&self) {}
     fn hops(&self) -> Vec<Hop>;
 }

@@ -40,6 +40,16 @@ pub fn size(text: &str) -> Result<usize, String> {
         .ok_or("expected a size such as 64MiB".into())
 }
 
+pub fn buffer_size(text: &str) -> Result<usize, String> {
+    (Some(size(text)?).filter(|&size| size >= 16 << 20))
+        .ok_or("the minimum is 16MiB, which one client may need".into())
+}
+
+pub fn receive_buffer(text: &str) -> Result<usize, String> {
+    let size = Some(size(text)?).filter(|size| (8 << 10..=1 << 30).contains(size));
+    size.ok_or("expected a size from 8KiB to 1GiB".into())
+}
+
 /// An address to bind. `localhost` means 127.0.0.1.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let numeric = text.trim().replacen("localhost:", "127.0.0.1:", 1).parse();

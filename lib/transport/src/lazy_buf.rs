@@ -31,10 +31,6 @@ impl LazyBuf {
         });
     }
 
-    pub(crate) fn capacity(&self) -> usize {
-        self.0.as_ref().map_or(0, |queue| queue.bytes.capacity())
-    }
-
     pub(crate) fn clear(&mut self) {
         self.0 = None;
     }

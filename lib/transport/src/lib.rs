@@ -18,7 +18,7 @@ mod tls;
 
 pub use error::{Alert, TlsError};
 pub use rustls::pki_types::{CertificateDer, DnsName, ServerName};
-pub use stream::{End, Received, Stream};
+pub use stream::{End, ReadSize, Received, Stream};
 pub use tls::{
     Action, ClientTls, ClientTlsSettings, Connector, KeyPairFiles, Resumption, ServerTls,
     ServerTlsSettings, TrustWatch, Verdict,

@@ -1,4 +1,4 @@
-//! What only Linux offers: splice(2), and the sizes of a socket's queues.
+//! What only Linux offers: splice(2), and the length of a socket's send queue.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -9,7 +9,7 @@ use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use crate::buffers::{MAX_READ, with_input};
+use crate::buffers::with_input;
 
 /// Every packet takes a page's worth of a pipe, however short it is.
 const PIPE_SIZE: usize = 1 << 20;
@@ -36,14 +36,19 @@ impl Pipe {
         Ok(Self { reader, writer })
     }
 
-    pub(crate) fn poll_fill(&self, cx: &mut Context, from: &TcpStream) -> Poll<io::Result<usize>> {
+    pub(crate) fn poll_fill(
+        &self,
+        cx: &mut Context,
+        from: &TcpStream,
+        size: usize,
+    ) -> Poll<io::Result<usize>> {
         let fill = || {
             Ok(splice(
                 from,
                 None,
                 &self.writer,
                 None,
-                MAX_READ,
+                size,
                 SpliceFlags::NONBLOCK,
             )?)
         };
@@ -92,27 +97,4 @@ pub(crate) fn send_queue_len(socket: &TcpStream) -> usize {
     // SAFETY: the descriptor is open while `socket` is borrowed, and TIOCOUTQ writes one int.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) };
     usize::try_from(count).unwrap_or(0)
-}
-
-/// What the kernel has allocated for the socket's queues. No safe wrapper offers this option.
-#[expect(unsafe_code)]
-pub(crate) fn queue_memory(socket: &TcpStream) -> usize {
-    let mut counts = [0u32; 9];
-    let mut size = size_of_val(&counts) as libc::socklen_t;
-    let into = counts.as_mut_ptr().cast();
-    let descriptor = socket.as_raw_fd();
-    // SAFETY: the descriptor is open while `socket` is borrowed, and at most `size` bytes are written.
-    unsafe {
-        libc::getsockopt(
-            descriptor,
-            libc::SOL_SOCKET,
-            libc::SO_MEMINFO,
-            into,
-            &raw mut size,
-        )
-    };
-    let count = |index: libc::c_int| counts[index as usize] as usize;
-    // TCP counts its send queue in the first of these two, and a Unix socket in the second.
-    let sent = count(libc::SK_MEMINFO_WMEM_QUEUED).max(count(libc::SK_MEMINFO_WMEM_ALLOC));
-    count(libc::SK_MEMINFO_RMEM_ALLOC) + sent
 }

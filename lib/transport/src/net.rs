@@ -62,9 +62,13 @@ impl Address {
         (self.tcp()).is_none_or(|address| is_loopback(&address.ip().to_string()))
     }
 
-    pub async fn connect(&self, speaks_first: SpeaksFirst) -> io::Result<TcpStream> {
+    pub async fn connect(
+        &self,
+        speaks_first: SpeaksFirst,
+        receive_buffer: Option<usize>,
+    ) -> io::Result<TcpStream> {
         match self {
-            Self::Tcp(address) => connect(*address, speaks_first).await,
+            Self::Tcp(address) => connect(*address, speaks_first, receive_buffer).await,
             Self::Unix(path) => connect_unix(path).await,
         }
     }
@@ -107,7 +111,7 @@ pub fn is_loopback(host: &str) -> bool {
 pub async fn dial(host: impl ToSocketAddrs) -> io::Result<TcpStream> {
     let mut failure = io::Error::new(io::ErrorKind::NotFound, "the name has no address");
     for address in lookup_host(host).await? {
-        match connect(address, SpeaksFirst::Unknown).await {
+        match connect(address, SpeaksFirst::Unknown, None).await {
             Ok(stream) => return Ok(stream),
             Err(error) => failure = error,
         }
@@ -115,13 +119,18 @@ pub async fn dial(host: impl ToSocketAddrs) -> io::Result<TcpStream> {
     Err(failure)
 }
 
-pub async fn connect(address: SocketAddr, speaks_first: SpeaksFirst) -> io::Result<TcpStream> {
+async fn connect(
+    address: SocketAddr,
+    speaks_first: SpeaksFirst,
+    receive_buffer: Option<usize>,
+) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() {
         TcpSocket::new_v4()?
     } else {
         TcpSocket::new_v6()?
     };
     set_options(SockRef::from(&socket))?;
+    set_receive_buffer(SockRef::from(&socket), receive_buffer)?;
     #[cfg(target_os = "linux")]
     if let SpeaksFirst::Client = speaks_first {
         SockRef::from(&socket).set_tcp_quickack(false)?;
@@ -186,6 +195,12 @@ pub fn set_options(socket: SockRef) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
     socket.set_tcp_nodelay(true)
+}
+
+/// Fixes what a peer can queue here before anything is read. Without a size, the kernel tunes it.
+pub fn set_receive_buffer(socket: SockRef, size: Option<usize>) -> io::Result<()> {
+    // Linux doubles it, to allow for its own overhead.
+    size.map_or(Ok(()), |size| socket.set_recv_buffer_size(size / 2))
 }
 
 /// Unlike tokio's `poll_read`, this needs no exclusive borrow of the socket.

@@ -18,6 +18,10 @@ const MAX_LOGGED_VALUE: usize = 128;
 static CRC32C: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
 const TLV_CRC32C: u8 = 0x03;
 const TLV_NOOP: u8 = 0x04;
+const TLV_SSL: u8 = 0x20;
+const SSL_COMMON_NAME: u8 = 0x22;
+/// The client presented a certificate, on this connection or earlier in its session.
+const SSL_HAS_CERTIFICATE: u8 = 0b110;
 /// In the range that the protocol leaves to applications.
 const TLV_SPIFFE_ID: u8 = 0xE1;
 const TLV_AWS: u8 = 0xEA;
@@ -32,6 +36,8 @@ pub struct Header {
     pub destination: Option<SocketAddr>,
     /// The PrivateLink endpoint, from an AWS Network Load Balancer.
     pub vpc_endpoint_id: Option<String>,
+    /// The SPIFFE ID, or else `CN=NAME`, of a client that the sender says it has verified.
+    pub identity: Option<String>,
     /// The other TLVs, for the log: `0x05=ID 0xee=01020304`, as text where they are, or else in hex.
     pub tlvs: Option<String>,
 }
@@ -90,6 +96,13 @@ impl Header {
             let value;
             (value, rest) = after.split_at_checked(length).ok_or(Error::Invalid)?;
             match (kind, value) {
+                (TLV_SPIFFE_ID, _) if value.starts_with(b"spiffe://") => {
+                    self.identity = Some(identity_text(value))
+                }
+                (TLV_SSL, _) if self.identity.is_none() => self.identity = common_name(value),
+                _ => {}
+            }
+            match (kind, value) {
                 (TLV_CRC32C, _) if has_checksum => return Err(Error::Invalid),
                 (TLV_CRC32C, _) => {
                     let zeroed = [&whole[..value_start], &[0; 4], rest].concat();
@@ -113,6 +126,28 @@ impl Header {
         }
         rest.is_empty().then_some(()).ok_or(Error::Invalid)
     }
+}
+
+fn common_name(ssl: &[u8]) -> Option<String> {
+    // Four zeros say that the certificate was verified.
+    let (&[flags, 0, 0, 0, 0], mut rest) = ssl.split_first_chunk()? else {
+        return None;
+    };
+    if flags & SSL_HAS_CERTIFICATE == 0 {
+        return None;
+    }
+    loop {
+        let (&[kind, high, low], after) = rest.split_first_chunk()?;
+        let value;
+        (value, rest) = after.split_at_checked(u16::from_be_bytes([high, low]).into())?;
+        if kind == SSL_COMMON_NAME {
+            return Some(format!("CN={}", identity_text(value)));
+        }
+    }
+}
+
+fn identity_text(value: &[u8]) -> String {
+    String::from_utf8_lossy(&value[..value.len().min(MAX_IDENTITY)]).into_owned()
 }
 
 fn printable(value: &[u8]) -> String {

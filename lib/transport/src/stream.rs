@@ -61,6 +61,13 @@ pub enum Received {
     End(End),
 }
 
+/// How much one read takes, and so the most that is then held for a peer that has stalled.
+#[derive(Clone, Copy)]
+pub enum ReadSize {
+    Large,
+    Small,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum WriteError {
     Failed(ErrorKind),
@@ -144,15 +151,24 @@ impl Stream {
         Ok(())
     }
 
-    /// Does one large read here and one write to `to`, which must have been flushed.
-    pub fn poll_forward(&mut self, cx: &mut Context, to: &mut Self) -> Poll<Received> {
+    /// Does one read here and one write to `to`, which must have been flushed.
+    pub fn poll_forward(
+        &mut self,
+        cx: &mut Context,
+        to: &mut Self,
+        size: ReadSize,
+    ) -> Poll<Received> {
+        let size = match size {
+            ReadSize::Large => MAX_READ,
+            ReadSize::Small => MIN_READ,
+        };
         #[cfg(target_os = "linux")]
-        if let Some(spliced) = self.poll_splice(cx, to) {
+        if let Some(spliced) = self.poll_splice(cx, to, size) {
             return spliced;
         }
         with_output(|output| {
             let deliver = |data: &[u8]| to.encode(Outgoing::Data(data), output);
-            let received = ready!(self.poll_receive(cx, MAX_READ, deliver));
+            let received = ready!(self.poll_receive(cx, size, deliver));
             to.transmit(output.bytes());
             Poll::Ready(received)
         })
@@ -160,13 +176,18 @@ impl Stream {
 
     /// Forwards a long transfer between two sockets without TLS. `None` leaves it to a copy.
     #[cfg(target_os = "linux")]
-    fn poll_splice(&mut self, cx: &mut Context, to: &mut Self) -> Option<Poll<Received>> {
+    fn poll_splice(
+        &mut self,
+        cx: &mut Context,
+        to: &mut Self,
+        size: usize,
+    ) -> Option<Poll<Received>> {
         let is_plain = !self.is_tls() && !to.is_tls();
         if !(self.is_bulk && is_plain && self.read_buf.is_empty() && self.end.is_none()) {
             return None;
         }
         crate::linux::with_pipe(|pipe| {
-            let result = ready!(pipe.poll_fill(cx, &self.socket));
+            let result = ready!(pipe.poll_fill(cx, &self.socket, size));
             let count = self.record_read(result);
             let written = pipe.drain(count, &to.socket, |rest| to.write_buf.append(rest));
             if let Err(error) = written {
@@ -253,18 +274,6 @@ impl Stream {
         let _ = self.socket().ready(Interest::ERROR).await;
     }
 
-    /// The same, and on Linux also when the peer has stopped sending.
-    pub async fn peer_closed(&self) {
-        // The socket is not registered for urgent data, so only its FIN satisfies this interest.
-        #[cfg(target_os = "linux")]
-        let _ = self
-            .socket()
-            .ready(Interest::ERROR | Interest::PRIORITY)
-            .await;
-        #[cfg(not(target_os = "linux"))]
-        self.peer_reset().await;
-    }
-
     /// Makes the close a reset, which no peer can take for a complete stream. A reset discards
     /// what is still [unacknowledged](Self::unacked).
     pub fn reset_on_close(&self) {
@@ -281,18 +290,19 @@ impl Stream {
         self.write_buf.len()
     }
 
-    /// The memory of this process that holds bytes which cannot move yet.
-    pub fn buffered(&self) -> usize {
-        let partial = self.tls.as_ref().map_or(0, |tls| tls.headroom());
-        self.read_buf.capacity() + self.write_buf.capacity() + partial
+    /// Whether the socket has not taken all that was sent.
+    pub fn is_blocked(&self) -> bool {
+        !self.write_buf.is_empty()
     }
 
-    /// The same, with the kernel's queues on Linux.
-    pub fn memory(&self) -> usize {
-        #[cfg(target_os = "linux")]
-        return self.buffered() + crate::linux::queue_memory(&self.socket);
-        #[cfg(not(target_os = "linux"))]
-        self.buffered()
+    /// False once the peer has reset the connection, or acknowledged its end.
+    pub fn is_connected(&self) -> bool {
+        SockRef::from(&self.socket).peer_addr().is_ok()
+    }
+
+    /// The bytes that were received, and that nobody has taken or can take yet.
+    pub fn buffered(&self) -> usize {
+        self.read_buf.len() + self.tls.as_ref().map_or(0, |tls| tls.headroom())
     }
 
     pub(crate) fn poll_receive(

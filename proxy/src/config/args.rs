@@ -7,7 +7,7 @@ use certs::{KeyExchange, Version};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, ValueEnum, value_parser};
 use service::access::AccessArgs;
-use service::units::{duration, limit, positive_duration, timeout};
+use service::units::{buffer_size, duration, limit, positive_duration, receive_buffer, timeout};
 use service::{ListenArgs, ProcessArgs};
 
 use super::target::{TargetName, TargetSpec};
@@ -27,6 +27,10 @@ pub struct Args {
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
     pub(crate) access_log: bool,
+
+    /// Memory for what slow peers have not taken, kernel queues included; past it, the connections that hold most are reset
+    #[arg(long, value_name = "SIZE", help_heading = "Process", default_value = "1GiB", value_parser = buffer_size)]
+    pub(crate) buffer_size: usize,
 
     #[command(flatten)]
     pub(crate) process: ProcessArgs,
@@ -125,6 +129,10 @@ pub(crate) struct GroupArgs {
     /// Open each target connection with a PROXY v2 header
     #[arg(long)]
     pub(crate) send_proxy_protocol: bool,
+
+    /// The most that the kernel queues from a target, on each connection [default: the kernel tunes it]
+    #[arg(long, value_name = "SIZE", value_parser = receive_buffer)]
+    pub(crate) target_receive_buffer: Option<usize>,
 
     /// Time to connect to one target and verify it, before the next is tried
     #[arg(long, value_name = "D", default_value = "3s", value_parser = positive_duration)]

@@ -21,6 +21,7 @@ use super::settings::{self, ListenerSettings, Settings};
 pub struct Config {
     pub(crate) listeners: Vec<ListenerConfig>,
     pub(crate) groups: Vec<GroupConfig>,
+    pub(crate) buffer_size: usize,
 }
 
 pub(crate) struct ListenerConfig {
@@ -62,7 +63,11 @@ impl Config {
         });
         access::refuse_bypasses(&Vec::from_iter(rules))?;
         let groups = load_groups(&routes, &settings.groups, args, loader)?;
-        Ok(Self { listeners, groups })
+        Ok(Self {
+            listeners,
+            groups,
+            buffer_size: args.buffer_size,
+        })
     }
 }
 

@@ -19,10 +19,11 @@ use super::target::parse_weight;
 /// The name of the listener, and of the target group, that flags describe.
 const DEFAULT: &str = "default";
 /// What a route cannot change, since it applies before the route is known.
-const LISTENER_ONLY: [&str; 5] = [
+const LISTENER_ONLY: [&str; 6] = [
     "name",
     "listen",
     "socket-mode",
+    "receive-buffer",
     "accept-proxy-protocol",
     "handshake-timeout",
 ];

@@ -61,10 +61,11 @@ impl Group {
             };
             let epoch = target.epoch();
             let warm = match options.mode {
-                DialMode::TlsOffering(alpn) if options.proxy_header.is_empty() => {
-                    warm_pools.take(&target, alpn)
-                }
-                _ => None,
+                _ if !options.proxy_header.is_empty() => None,
+                DialMode::TlsOffering(alpn) => warm_pools.take(&target, alpn),
+                DialMode::TlsRequiring(alpn) => (warm_pools.take(&target, alpn))
+                    .filter(|(stream, _)| stream.alpn() == alpn.first().map(Vec::as_slice)),
+                DialMode::Plain | DialMode::PlainClientFirst => None,
             };
             let was_warm = warm.is_some();
             debug!(%client, target = %target.address, was_warm, "picked a target");
@@ -112,8 +113,7 @@ impl Group {
 
     /// What the targets choose from an ALPN offer, learnt on a connection of the proxy's own.
     ///
-    /// A PROXY header precedes TLS and tells of the client's finished handshake. So the client must
-    /// be given its protocol before its own target connection can be opened.
+    /// It is for a client that must be given its protocol before its own target connection opens.
     pub(crate) async fn alpn_choice(
         &self,
         client: SocketAddr,
@@ -125,8 +125,9 @@ impl Group {
         } else if let Some(chosen) = self.state().alpn_cache.get(offer, Instant::now()) {
             return Ok(chosen);
         }
+        let sends_header = self.config.load().args.send_proxy_protocol;
         let options = DialOptions {
-            proxy_header: &proxy_protocol::local(),
+            proxy_header: &sends_header.then(proxy_protocol::local).unwrap_or_default(),
             mode: DialMode::TlsOffering(offer),
             must_be_local: false,
         };

@@ -19,6 +19,8 @@ pub(crate) struct Target {
     pub(crate) address: Address,
     pub(crate) metrics: TargetMetrics,
     connector: ArcSwapOption<Connector>,
+    /// 0 leaves it to the kernel.
+    receive_buffer: AtomicUsize,
     pub(super) handshakes: HandshakeCounter,
     pub(super) open: AtomicUsize,
     /// No longer in its group: it gets no new connection.
@@ -81,6 +83,7 @@ impl Target {
             address,
             connector: ArcSwapOption::empty(),
             handshakes: HandshakeCounter::new(Direction::Outbound),
+            receive_buffer: AtomicUsize::new(0),
             open: AtomicUsize::new(0),
             is_removed: AtomicBool::new(false),
             is_past_drain_timeout: AtomicBool::new(false),
@@ -91,6 +94,7 @@ impl Target {
 
     /// Keeps the TLS sessions unless the settings have changed.
     pub(super) fn configure(&self, config: &GroupConfig) {
+        (self.receive_buffer).store(config.args.target_receive_buffer.unwrap_or(0), Relaxed);
         let (name, uri) = match config.args.target_name.clone() {
             Some(TargetName::Host(name)) => (name, None),
             Some(TargetName::Uri(uri)) => (self.endpoint.host(), Some(uri)),
@@ -195,7 +199,8 @@ impl Target {
             DialMode::Plain if options.proxy_header.is_empty() => SpeaksFirst::Unknown,
             _ => SpeaksFirst::Client,
         };
-        let socket = timeout_at(deadline, address.connect(speaks_first)).await;
+        let receive_buffer = Some(self.receive_buffer.load(Relaxed)).filter(|size| *size > 0);
+        let socket = timeout_at(deadline, address.connect(speaks_first, receive_buffer)).await;
         let socket = socket.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let mut stream = Stream::new(socket.map_err(DialError::Connect)?);
         stream.send(options.proxy_header);

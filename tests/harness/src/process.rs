@@ -169,6 +169,13 @@ pub fn descriptors(pid: u32) -> usize {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
 }
 
+/// Keeps this thread, and the threads and processes that it starts from now on, on one core.
+pub fn pin_to_core(core: usize) {
+    let mut cores = rustix::thread::CpuSet::new();
+    cores.set(core);
+    rustix::thread::sched_setaffinity(None, &cores).unwrap();
+}
+
 /// The process's resident memory.
 pub fn resident_bytes(pid: u32) -> usize {
     let statm = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap();

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustls::{ConnectionCommon, SideData, StreamOwned};
 use socket2::SockRef;
 
+use crate::command::{Run, command};
 use crate::wait::DEADLINE;
 
 /// A TCP connection on which no call waits for ever.
@@ -20,6 +21,14 @@ pub(crate) fn prepare(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_read_timeout(Some(DEADLINE))?;
     stream.set_write_timeout(Some(DEADLINE))?;
     Ok(stream)
+}
+
+/// What the kernel holds in the queues of a proxy's sockets, by the report of `ss`.
+pub fn proxy_queue_bytes(listener: SocketAddr, target: SocketAddr) -> usize {
+    let report = command(&format!("ss -Htmn src {listener} or dst {target}")).run();
+    let report = report.success();
+    let queued = |field: &str| field.strip_prefix(['r', 'w'])?.parse::<usize>().ok();
+    report.split(['(', ',']).filter_map(queued).sum()
 }
 
 /// `length` bytes with no pattern, the same for the same seed.

@@ -52,6 +52,7 @@ pub struct Access {
     networks: Option<NetworkSet>,
     identities: Option<IdentitySet>,
     limits: Option<Limits>,
+    verifies_clients: bool,
     /// Rules with the same scope count a client's connections together.
     scope: String,
 }
@@ -84,6 +85,7 @@ impl Access {
             identities: (!args.allow_identity.is_empty())
                 .then(|| IdentitySet::new(&args.allow_identity)),
             limits: Some(limits).filter(|it| it.connections.or(it.rate).is_some()),
+            verifies_clients,
             scope: scope.to_owned(),
             args: args.clone(),
         })
@@ -94,17 +96,42 @@ impl Access {
         &self.args
     }
 
-    pub fn check_address(&self, address: IpAddr) -> Result<(), Denial> {
+    pub(crate) fn check_address(&self, address: IpAddr) -> Result<(), Denial> {
         match &self.networks {
             Some(networks) if !networks.contains(address) => Err(Denial::Address),
             _ => Ok(()),
         }
     }
 
-    /// Applies every rule to a new connection. `chain` is the client's, once it is verified.
-    pub fn admit(&self, address: IpAddr, chain: &[CertificateDer]) -> Result<ClientPermit, Denial> {
+    /// Applies the rules that need no certificate, so that a client whom they refuse costs no handshake.
+    pub fn before_handshake(&self, address: IpAddr) -> Result<ClientPermit, Denial> {
         self.check_address(address)?;
-        self.check_identity(chain)?;
+        match self.verifies_clients {
+            true => Ok(ClientPermit::default()),
+            false => self.count(address, &[]),
+        }
+    }
+
+    /// Whether a client with a valid certificate may still be refused after its handshake.
+    pub fn decides_after_handshake(&self) -> bool {
+        self.verifies_clients && (self.identities.is_some() || self.limits.is_some())
+    }
+
+    /// Applies the others. A resumed session has its client's chain too, so they hold there as well.
+    pub fn after_handshake(
+        &self,
+        address: IpAddr,
+        chain: &[CertificateDer],
+        permit: &mut ClientPermit,
+    ) -> Result<(), Denial> {
+        if self.verifies_clients {
+            self.check_identity(chain)?;
+            *permit = self.count(address, chain)?;
+        }
+        Ok(())
+    }
+
+    fn count(&self, address: IpAddr, chain: &[CertificateDer]) -> Result<ClientPermit, Denial> {
         match self.limits {
             Some(limits) => ClientPermit::acquire(self.key(address, chain), limits),
             None => Ok(ClientPermit::default()),

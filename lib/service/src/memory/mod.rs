@@ -4,4 +4,4 @@ mod budget;
 mod socket_queues;
 
 pub use budget::{Account, Reservation, is_overrun, limit, set_limit, spare, used};
-pub use socket_queues::SocketQueues;
+pub use socket_queues::{SocketQueues, UNCOUNTED_BYTES};

@@ -12,7 +12,7 @@ use transport::Stream;
 use super::budget::{Account, Reservation};
 
 /// This much may be queued unmeasured, so that short messages cost no system call.
-const UNCOUNTED_BYTES: usize = 16 << 10;
+pub const UNCOUNTED_BYTES: usize = 16 << 10;
 const MIN_RECHECK: Duration = Duration::from_millis(20);
 const MAX_RECHECK: Duration = Duration::from_millis(320);
 
@@ -47,8 +47,27 @@ impl SocketQueues {
         self.recheck.is_some()
     }
 
+    /// Whether it can be dropped with nothing to count or to undo.
+    pub fn is_idle(&self) -> bool {
+        #[cfg(target_os = "linux")]
+        if self.normal_lowat.is_some() {
+            return false;
+        }
+        !self.is_counted()
+    }
+
     /// Call it each time that the connection's task has run.
     pub fn poll_measure(&mut self, context: &mut Context, stream: &Stream) {
+        self.poll_measure_relayed(context, stream, stream);
+    }
+
+    /// The same, where `source` is not read for as long as `stream` takes nothing.
+    pub fn poll_measure_relayed(
+        &mut self,
+        context: &mut Context,
+        source: &Stream,
+        stream: &Stream,
+    ) {
         let recheck = self.recheck.as_mut();
         let is_due = recheck.is_some_and(|(timer, _)| timer.as_mut().poll(context).is_ready());
         if !is_due && self.unmeasured < UNCOUNTED_BYTES {
@@ -56,8 +75,9 @@ impl SocketQueues {
         }
         self.unmeasured = 0;
         // A peer that does not read can also fill the receive queue, which then is not read either.
-        let unread = is_due.then(|| rustix::io::ioctl_fionread(stream.socket()).unwrap_or(0));
-        let queued = stream.unacked() + unread.unwrap_or(0) as usize;
+        let may_be_full = is_due || stream.is_blocked();
+        let unread = may_be_full.then(|| rustix::io::ioctl_fionread(source.socket()).unwrap_or(0));
+        let queued = stream.unacked() + source.buffered() + unread.unwrap_or(0) as usize;
         #[cfg(target_os = "linux")]
         self.set_lowat(stream);
         if queued < UNCOUNTED_BYTES {

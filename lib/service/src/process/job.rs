@@ -15,6 +15,7 @@ use crate::acceptor::Acceptor;
 use crate::admin::{self, Admin};
 use crate::client::{Client, ListenerId};
 use crate::process_args::ProcessArgs;
+use crate::reporter::Reporter;
 use crate::server::Server;
 use crate::settings::{Flags, Loader};
 use crate::telemetry::hops::Hop;
@@ -91,7 +92,8 @@ impl<T: Args + 'static> Job<T> {
         metrics::start(self.role);
         let mut listeners = Listeners::default();
         let bound = listeners.bind(std::slice::from_ref(&acceptor.id), Vec::new())?;
-        let admin = Arc::new(Admin::new(Arc::new(AsServer(status))));
+        let reporter = Arc::new(Reporter::new(Arc::new(AsServer(status))));
+        let admin = Arc::new(Admin::new(reporter.clone()));
         admin.acceptor.store(Some(acceptor.into()));
         for bound in bound {
             let admin = admin.clone();
@@ -104,7 +106,7 @@ impl<T: Args + 'static> Job<T> {
         spawn_local(async move {
             let _open = listeners;
             loop {
-                metrics::set_expiries(self.certs.files.expiries());
+                reporter.set_expiries(self.certs.files.expiries());
                 let due = until_due(&self.certs, None).await;
                 let files = self.certs.files.for_next_load(due.polled);
                 refresh_trust(&mut self.certs, files);

@@ -19,7 +19,7 @@ use tracing::{error, info};
 use transport::Stream;
 use transport::net::{self, Address, Ipv6Mode};
 
-use crate::client::{Client, ListenerId};
+use crate::client::{CONTROL_LISTENER, Client, ListenerId};
 use crate::fairness::AddressPermit;
 use crate::telemetry::metrics::ACCEPT_ERRORS;
 
@@ -46,7 +46,7 @@ pub(super) struct Bound {
 
 /// A connection that belongs to no worker yet.
 pub(super) struct Accepted {
-    socket: Socket,
+    pub(super) socket: Socket,
     address: SocketAddr,
     listener: Arc<ListenerId>,
     permit: Option<AddressPermit>,
@@ -79,6 +79,7 @@ impl Listeners {
                 bind_new(id, ids)?.into()
             };
             socket.set_nonblocking(true)?;
+            net::set_receive_buffer(SockRef::from(&*socket), id.receive_buffer)?;
             io::Result::Ok(Bound {
                 id: id.clone().into(),
                 local: Address::of_listener(&socket)?,
@@ -100,7 +101,10 @@ impl Listeners {
         if self.all().any(|open| open.id == bound.id) {
             return;
         }
-        info!(listener = bound.id.name, address = %bound.local, "listening");
+        match bound.id.name == CONTROL_LISTENER {
+            true => info!(address = %bound.local, "opened the control socket"),
+            false => info!(listener = bound.id.name, address = %bound.local, "listening"),
+        }
         let (stop, stopped) = oneshot::channel();
         let listener = bound.clone();
         let task = runtime.spawn(async move {

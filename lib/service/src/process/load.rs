@@ -6,9 +6,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use certs::{CertLoader, Files, Stamps, stamp};
 use tokio::time::sleep;
+use transport::net::Address;
 
 use crate::acceptor::Acceptor;
-use crate::client::ListenerId;
+use crate::client::{CONTROL_LISTENER, ListenerId};
+use crate::control::handover_path;
 use crate::process_args::ProcessArgs;
 use crate::server::Server;
 use crate::settings::{Flags, Loader};
@@ -20,11 +22,13 @@ use crate::{admin, change};
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a file that keeps changing may delay the others.
 const MAX_UNSETTLED_POLLS: u32 = 3;
+/// Linux gives out none higher.
+const MAX_PID: u32 = 1 << 22;
 
 pub(super) struct Loaded<S: Server> {
     pub(super) process: ProcessArgs,
     pub(super) admin: Option<Acceptor>,
-    /// The admin endpoint's is among them.
+    /// The admin endpoint's and the control socket are among them.
     pub(super) listeners: Vec<ListenerId>,
     pub(super) config: S::Config,
 }
@@ -52,10 +56,23 @@ pub(super) fn load<S: Server>(
     ensure!(
         listeners
             .iter()
-            .all(|listener| listener.name != admin::NAME),
-        "no listener may be named \"admin\""
+            .all(|listener| ![admin::NAME, CONTROL_LISTENER].contains(&&*listener.name)),
+        "no listener may be named {:?} or {CONTROL_LISTENER:?}",
+        admin::NAME
     );
     listeners.extend(admin::listener(&process));
+    if let Some(path) = &process.control {
+        let longest = handover_path(path, MAX_PID);
+        ensure!(
+            Address::socket_path(&longest.to_string_lossy()).is_ok(),
+            "--control {} is too long; give a path of at most 99 bytes",
+            path.display()
+        );
+        listeners.push(ListenerId::new(
+            CONTROL_LISTENER,
+            Address::Unix(path.clone()),
+        ));
+    }
     for (at, listener) in listeners.iter().enumerate() {
         for earlier in &listeners[..at] {
             let names = [&earlier.name, &listener.name];

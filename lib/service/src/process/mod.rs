@@ -1,8 +1,9 @@
 //! A server's process: load, bind, serve, reload, and drain.
 //!
-//! The main thread has the control work: signals, health checks and the admin endpoint. Each
-//! worker thread has a runtime of its own, and a connection never leaves its worker.
+//! The main thread has the control work: signals, health checks, the admin endpoint and the control
+//! socket. Each worker thread has a runtime of its own, and a connection never leaves its worker.
 
+mod handover;
 pub mod job;
 mod listeners;
 mod load;

@@ -11,8 +11,12 @@ use command_fds::{CommandFdExt, FdMapping};
 use socket2::Socket;
 use tokio::io::AsyncReadExt;
 
+use crate::drained;
+
 /// Tells a process that its standard output leads to the one that it replaces.
 const SUCCESSOR: &str = "EVERYHOP_IS_SUCCESSOR";
+/// The drained targets, one to a line.
+const DRAINED: &str = "EVERYHOP_SUCCESSOR_DRAINED";
 const FIRST_DESCRIPTOR: i32 = 3;
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -41,6 +45,10 @@ pub(super) async fn start_successor(listeners: Vec<Arc<Socket>>) -> Result<u32> 
     command
         .args(args)
         .env(SUCCESSOR, "1")
+        .env(
+            DRAINED,
+            Vec::from_iter(drained::names().iter().cloned()).join("\n"),
+        )
         .env("LISTEN_FDS", sockets.len().to_string());
     command.stdout(Stdio::piped()).fd_mappings(sockets)?;
     let spawned = tokio::process::Command::from(command)
@@ -68,6 +76,13 @@ pub(super) async fn start_successor(listeners: Vec<Arc<Socket>>) -> Result<u32> 
 
 pub(super) fn is_successor() -> bool {
     std::env::var_os(SUCCESSOR).is_some()
+}
+
+/// Takes over the drained targets of the process that this one replaces, and returns its id.
+pub(super) fn inherit_from_predecessor() -> Option<u32> {
+    let drained = std::env::var(DRAINED).ok().filter(|_| is_successor());
+    drained::names().extend(drained.iter().flat_map(|it| it.lines()).map(String::from));
+    is_successor().then(std::os::unix::process::parent_id)
 }
 
 pub(super) fn release_predecessor() {

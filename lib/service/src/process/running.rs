@@ -15,6 +15,7 @@ use tokio::task::{JoinSet, spawn_blocking, spawn_local};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
+use super::handover::{Handover, open_control};
 use super::listeners::{Bound, Listeners};
 use super::load::{Loaded, Reload, ReloadScope, load, refresh_trust, until_due};
 use super::replace;
@@ -22,8 +23,11 @@ use super::workers::Workers;
 use crate::acceptor::Acceptor;
 use crate::admin::{self, Admin};
 use crate::change;
+use crate::client::CONTROL_LISTENER;
+use crate::control::server::{Control, Via};
 use crate::phase::{Phase, phase};
 use crate::process_args::ProcessArgs;
+use crate::reporter::Reporter;
 use crate::server::Server;
 use crate::settings::Flags;
 use crate::telemetry::metrics::{self, LAST_RELOAD_OK, RELOADS};
@@ -41,7 +45,9 @@ pub(super) struct Running<S: Server> {
     server: Arc<S>,
     workers: Arc<Workers>,
     listeners: Listeners,
+    reporter: Arc<Reporter<S>>,
     admin: Arc<Admin<S>>,
+    control: Arc<Control<S>>,
 }
 
 pub(super) struct Signals {
@@ -85,7 +91,10 @@ impl<S: Server> Running<S> {
         certs.commit();
         let listeners = Listeners::default();
         let bound = listeners.bind(&loaded.listeners, inherited)?;
+        let predecessor = replace::inherit_from_predecessor();
         let server = Arc::new(S::start(loaded.config).await);
+        let reporter = Arc::new(Reporter::new(server.clone()));
+        (reporter.faults).store(Arc::new(certs.faults.iter().cloned().collect()));
         let workers = Workers::start(&server, loaded.process.threads())?;
         // The process that this one replaces keeps serving until this one can.
         while replace::is_successor() && !server.is_ready() {
@@ -96,7 +105,9 @@ impl<S: Server> Running<S> {
             at_start: loaded.process.clone(),
             process: loaded.process,
             certs,
-            admin: Admin::new(server.clone()).into(),
+            admin: Admin::new(reporter.clone()).into(),
+            control: Control::new(reporter.clone(), predecessor).into(),
+            reporter,
             server,
             workers,
             listeners,
@@ -120,10 +131,12 @@ impl<S: Server> Running<S> {
                 due = self.next_reload(&mut signals.hangup) => self.reload(due).await,
                 _ = signals.user2.recv(), if successor.is_empty() => {
                     let sockets = self.listeners.all().map(|bound| bound.socket.clone());
-                    successor.spawn_local(replace::start_successor(sockets.collect()));
+                    let handover = Handover::begin(&self.control, self.process.control.as_deref());
+                    let starting = replace::start_successor(sockets.collect());
+                    successor.spawn_local(async { Ok::<_, anyhow::Error>((starting.await?, handover)) });
                 }
                 Some(Ok(started)) = successor.join_next() => match started {
-                    Ok(pid) => {
+                    Ok((pid, _handover)) => {
                         info!(pid, "replaced");
                         notify(&[NotifyState::MainPid(pid)]);
                         self.listeners.close(|_| true).await;
@@ -158,6 +171,9 @@ impl<S: Server> Running<S> {
         let is_ok = result.is_ok() && self.certs.faults.is_empty();
         LAST_RELOAD_OK.set(is_ok.into());
         (RELOADS.with_label_values(&[if is_ok { "ok" } else { "failed" }])).inc();
+        let failure = result.as_ref().err().map(|fault| format!("{fault:#}"));
+        let faults = failure.into_iter().chain(self.certs.faults.iter().cloned());
+        self.reporter.faults.store(Arc::new(faults.collect()));
         match result {
             Ok(()) => {
                 for error in &self.certs.faults {
@@ -216,7 +232,7 @@ impl<S: Server> Running<S> {
 
     /// Makes `bound` the open listeners.
     async fn listen(&mut self, bound: Vec<Bound>, admin_acceptor: Option<Acceptor>) {
-        metrics::set_expiries(self.certs.files.expiries());
+        self.reporter.set_expiries(self.certs.files.expiries());
         (self.workers).set_limit(self.process.max_connections, S::DESCRIPTORS_PER_CLIENT);
         if let Some(acceptor) = admin_acceptor {
             self.admin.acceptor.store(Some(acceptor.into()));
@@ -224,7 +240,7 @@ impl<S: Server> Running<S> {
         let addresses = bound
             .iter()
             .map(|it| (it.id.name.clone(), it.local.clone()));
-        self.admin
+        self.reporter
             .listener_addresses
             .store(Arc::new(addresses.collect()));
         (self
@@ -240,6 +256,13 @@ impl<S: Server> Running<S> {
                             spawn_local(admin.clone().serve(client));
                         }
                     });
+            } else if bound.id.name == CONTROL_LISTENER {
+                open_control(
+                    &mut self.listeners,
+                    bound,
+                    &self.control,
+                    Via::ControlSocket,
+                );
             } else {
                 let workers = self.workers.clone();
                 let runtime = self.workers.accepting_runtime();
@@ -256,7 +279,11 @@ impl<S: Server> Running<S> {
         let drained = async {
             Phase::DrainDelay.begin();
             self.reload_until(sleep(delay), &mut signals.hangup).await;
-            (self.listeners.close(|bound| bound.id.name != admin::NAME)).await;
+            let stay_open = [admin::NAME, CONTROL_LISTENER];
+            (self
+                .listeners
+                .close(|it| !stay_open.contains(&&*it.id.name)))
+            .await;
             Phase::Draining.begin();
             let closed = timeout(drain_timeout, all_closed(&workers));
             self.reload_until(closed, &mut signals.hangup).await;

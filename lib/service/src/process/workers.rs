@@ -12,9 +12,9 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
 use super::listeners::Accepted;
-use crate::fairness;
 use crate::server::Server;
 use crate::telemetry::metrics::{CONNECTIONS_LIMIT, CONNECTIONS_OPEN, CONNECTIONS_REFUSED};
+use crate::{fairness, live};
 
 const REFUSALS_PER_WARNING: u64 = 10_000;
 
@@ -91,6 +91,8 @@ impl Worker {
                 Err(error) => return drop(started.send(Err(error))),
             };
             let dispatch = async move {
+                live::wake_on_changes();
+                live::answer_surveys();
                 let worker = Rc::new(server.worker());
                 let _ = started.send(Ok(Handle::current()));
                 while let Some((accepted, permit)) = incoming.recv().await {

@@ -1,0 +1,83 @@
+//! Counts what is queued for a connection's slow peers against `--buffer-size`.
+
+use std::pin::Pin;
+use std::task::Context;
+
+use service::memory::{Account, SocketQueues, UNCOUNTED_BYTES};
+use transport::Stream;
+
+use crate::outcome::{Outcome, Side};
+
+/// A connection whose peers keep up has no account, and so costs no memory here.
+#[derive(Default)]
+pub(crate) struct Queues {
+    /// What each side has sent since the last measurement.
+    unmeasured: [u32; 2],
+    counted: Option<Box<Counted>>,
+}
+
+struct Counted {
+    /// By the side that sends.
+    directions: [SocketQueues; 2],
+    evicted: Pin<Box<dyn Future<Output = ()>>>,
+}
+
+impl Queues {
+    /// `count` bytes have gone from `from`, which is `source`, to `to`.
+    pub(crate) fn on_forwarded(&mut self, source: Side, count: usize, from: &Stream, to: &Stream) {
+        let bytes = match count {
+            // What the source sends next will queue in the kernel, with no event.
+            _ if to.is_blocked() => count.max(UNCOUNTED_BYTES),
+            0 => from.buffered(),
+            _ => count,
+        };
+        let unmeasured = &mut self.unmeasured[source as usize];
+        *unmeasured = unmeasured.saturating_add(bytes as u32);
+    }
+
+    /// Call it each time that the task has run. It fails if the connection must give way.
+    pub(crate) fn measure(
+        &mut self,
+        cx: &mut Context,
+        client: &Stream,
+        target: &Stream,
+    ) -> Result<(), Outcome> {
+        let paths = [(client, target), (target, client)];
+        if self.counted.is_none() {
+            for (unmeasured, (source, stream)) in self.unmeasured.iter_mut().zip(paths) {
+                if *unmeasured as usize >= UNCOUNTED_BYTES {
+                    match stream.unacked() + source.buffered() {
+                        ..UNCOUNTED_BYTES => *unmeasured = 0,
+                        _ => _ = self.counted.get_or_insert_with(Counted::open),
+                    }
+                }
+            }
+        }
+        let Some(counted) = &mut self.counted else {
+            return Ok(());
+        };
+        for (at, (source, stream)) in paths.into_iter().enumerate() {
+            let queues = &mut counted.directions[at];
+            queues.on_written(std::mem::take(&mut self.unmeasured[at]) as usize);
+            queues.poll_measure_relayed(cx, source, stream);
+        }
+        let is_evicted = counted.evicted.as_mut().poll(cx).is_ready();
+        if is_evicted || counted.directions.iter().all(SocketQueues::is_idle) {
+            self.counted = None;
+        }
+        match is_evicted {
+            true => Err(Outcome::Evicted),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Counted {
+    fn open() -> Box<Self> {
+        let account = Account::open();
+        Box::new(Self {
+            directions: [(); 2].map(|()| SocketQueues::new(&account)),
+            evicted: Box::pin(async move { account.evicted().await }),
+        })
+    }
+}

@@ -1,7 +1,8 @@
 //! What does `originate` cost beside HAProxy? `cargo bench --bench originate` fetches 60 KB answers
 //! from nginx through each in turns. `HARNESS_HAPROXY` names another build of HAProxy.
 //!
-//! The proxies have the second core, and nginx and h2load the first.
+//! nginx and h2load have the first core. The proxies share it, so that it is full, and then have
+//! the second to themselves.
 
 #![allow(clippy::unwrap_used, reason = "a panic is how this benchmark fails")]
 
@@ -11,8 +12,8 @@ use harness::{
     H2load, Nginx, Pki, Port, Process, Run, binary, command, connect, cpu_time, noise, pin_to_core,
 };
 
-const ROUNDS: usize = 9;
-const REQUESTS: u32 = 4_000;
+const ROUNDS: usize = 7;
+const REQUESTS: u32 = 3_000;
 const HAPROXY_BUFFERS: [u32; 3] = [16 << 10, 64 << 10, 256 << 10];
 
 struct Contender {
@@ -29,9 +30,14 @@ fn main() {
         "ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256; output_buffers 1 64k;",
     );
     nginx.folder.write("page", noise(1, 60_000));
-    let origin = nginx.addr();
+    for (core, label) in [(0, "on a full core"), (1, "on a core of their own")] {
+        println!("{label:26} CPU µs a request   everyhop's share of it");
+        compare(&pki, nginx.addr(), core);
+    }
+}
 
-    let mut contenders = vec![start("everyhop".into(), |listen| {
+fn compare(pki: &Pki, origin: SocketAddr, core: usize) {
+    let mut contenders = vec![start("everyhop".into(), core, |listen| {
         format!(
             "{} proxy --threads 1 --listen {listen} --mode originate --target {origin} --target-ca {}",
             binary().display(),
@@ -40,22 +46,25 @@ fn main() {
     })];
     let haproxy = std::env::var("HARNESS_HAPROXY").unwrap_or("haproxy".into());
     contenders.extend(HAPROXY_BUFFERS.map(|buffer| {
-        start(format!("HAProxy, {} KiB buffers", buffer >> 10), |listen| {
-            let settings = format!(
-                "global\n nbthread 1\n maxconn 200\n tune.bufsize {buffer}\n\
+        start(
+            format!("HAProxy, {} KiB buffers", buffer >> 10),
+            core,
+            |listen| {
+                let settings = format!(
+                    "global\n nbthread 1\n maxconn 200\n tune.bufsize {buffer}\n\
                  defaults\n mode tcp\n timeout connect 5s\n timeout client 1m\n timeout server 1m\n\
                  listen relay\n bind {listen}\n\
                  server origin {origin} ssl verify required ca-file {} verifyhost localhost\n",
-                pki.ca
-            );
-            let file = pki.folder.write(&format!("{buffer}.cfg"), settings);
-            format!("{haproxy} -db -f {file}")
-        })
+                    pki.ca
+                );
+                let file = pki.folder.write(&format!("{buffer}.cfg"), settings);
+                format!("{haproxy} -db -f {file}")
+            },
+        )
     }));
 
     let round = |_| Vec::from_iter(contenders.iter().map(microseconds_per_request));
     let rounds = Vec::from_iter((0..ROUNDS).map(round));
-    println!("{:26} CPU µs a request   everyhop's share of it", "");
     for (at, contender) in contenders.iter().enumerate() {
         let cpu = median(rounds.iter().map(|it| it[at]));
         let ratio = median(rounds.iter().map(|it| it[0] / it[at]));
@@ -63,10 +72,10 @@ fn main() {
     }
 }
 
-fn start(name: String, line: impl Fn(SocketAddr) -> String) -> Contender {
+fn start(name: String, core: usize, line: impl Fn(SocketAddr) -> String) -> Contender {
     let port = Port::reserve();
     let address = port.addr();
-    let process = command(&format!("taskset -c 1 {}", line(address))).start();
+    let process = command(&format!("taskset -c {core} {}", line(address))).start();
     process.wait_for_output("the proxy to listen", || connect(address).ok());
     Contender {
         name,

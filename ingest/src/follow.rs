@@ -17,7 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::metrics::{self, LAST_WRITE, LINES};
+use crate::metrics::{self, LAST_WRITE, LINES, RECORDS};
 use crate::state::{BATCH_PREFIX, FED, State, VERSIONED, WRITE_WINDOW, new_id};
 use crate::store::{Severity, Store};
 use crate::summary::Summary;
@@ -30,6 +30,7 @@ const READER_IDLE: Duration = Duration::from_millis(500);
 
 pub async fn run(path: &Path, args: &FileArgs, store: &Store, summary: &mut Summary) -> Result<()> {
     metrics::start();
+    count_records(Changes::default());
     let source = open(path)?;
     store.connect().await?;
     let mut terminate = signal(SignalKind::terminate())?;
@@ -63,7 +64,7 @@ pub async fn run(path: &Path, args: &FileArgs, store: &Store, summary: &mut Summ
             metrics::errors("bad_line").inc_by(batch.bad_lines);
             let tally = write(store, args, &batch_field, &batch.inventory.catalogue).await?;
             metrics::errors("wrong_type").inc_by(tally.refused);
-            metrics::count_records(tally.changes);
+            count_records(tally.changes);
             LINES.inc_by(batch.last_line - applied);
             applied = batch.last_line;
 
@@ -149,6 +150,18 @@ async fn write(
     };
     (store.retry_with_progress(|| writer.tally.borrow().progress, attempt)).await?;
     Ok(writer.tally.into_inner())
+}
+
+fn count_records(changes: Changes) {
+    for (result, count) in [
+        ("added", changes.added),
+        ("changed", changes.changed),
+        ("removed", changes.removed),
+        ("unchanged", changes.unchanged),
+        ("outdated", changes.outdated),
+    ] {
+        RECORDS.with_label_values(&[result]).inc_by(count);
+    }
 }
 
 fn read(

@@ -5,8 +5,6 @@ use std::sync::LazyLock;
 use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use service::metrics::{counter, counters, gauge};
 
-use crate::write::Changes;
-
 service::declare_metrics! {
     /// Lines of the feed that have been applied or skipped
     LINES: IntCounter = counter("everyhop_ingest_lines_total");
@@ -28,18 +26,5 @@ pub fn start() {
     LazyLock::force(&LAST_WRITE);
     for kind in ["bad_line", "wrong_type", "redis"] {
         errors(kind);
-    }
-    count_records(Changes::default());
-}
-
-pub fn count_records(changes: Changes) {
-    for (result, count) in [
-        ("added", changes.added),
-        ("changed", changes.changed),
-        ("removed", changes.removed),
-        ("unchanged", changes.unchanged),
-        ("outdated", changes.outdated),
-    ] {
-        RECORDS.with_label_values(&[result]).inc_by(count);
     }
 }

@@ -24,6 +24,7 @@ static TARGET: LazyLock<fn(&[u8])> =
         "record-layer" => record_layer::check,
         "resp" => resp::check,
         "text" => tables::text,
+        "ods" => tables::ods,
         "workbook" => tables::workbook,
         other => panic!("there is no fuzz target {other:?}"),
     });

@@ -14,11 +14,11 @@ use serde_json::value::RawValue;
 /// Eight of them, so that the digits 0 to 7 choose them in order.
 const FLAG_SETS: [&str; 8] = [
     "",
-    "--location-columns qty_*",
+    "--location-columns qty_* --keep *",
     "--columns sku,location,quantity",
-    "--encoding windows-1252 --decimal comma",
+    "--encoding windows-1252 --decimal comma --quotes literal",
     "--encoding shift_jis",
-    "--in-stock-column active",
+    "--in-stock-column active --duplicates sum --keep *",
     "--keep price",
     "--sku-column id --quantity-column n",
 ];
@@ -51,29 +51,35 @@ pub fn workbook(input: &[u8]) {
         )
     };
     let (args, file) = split_input(input);
-    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
-    let mut add = |name: &str, content: &[u8]| {
-        let options = zip::write::SimpleFileOptions::default()
-            .compression_method(zip::CompressionMethod::Stored);
-        archive.start_file(name, options).unwrap();
-        archive.write_all(content).unwrap();
-    };
-    add(
-        "_rels/.rels",
-        relationship("officeDocument", "xl/workbook.xml").as_bytes(),
-    );
-    add(
-        "xl/_rels/workbook.xml.rels",
-        relationship("worksheet", "worksheets/sheet1.xml").as_bytes(),
-    );
-    add("xl/workbook.xml", WORKBOOK.as_bytes());
+    let root = relationship("officeDocument", "xl/workbook.xml");
+    let links = relationship("worksheet", "worksheets/sheet1.xml");
+    let fixed = [
+        ("_rels/.rels", root.as_bytes()),
+        ("xl/_rels/workbook.xml.rels", links.as_bytes()),
+        ("xl/workbook.xml", WORKBOOK.as_bytes()),
+    ];
     let names = [
         "xl/worksheets/sheet1.xml",
         "xl/sharedStrings.xml",
         "xl/styles.xml",
     ];
-    for (name, content) in names.into_iter().zip(file.split(|&byte| byte == 0)) {
-        add(name, content);
+    let parts = names.into_iter().zip(file.split(|&byte| byte == 0));
+    parse_archive(fixed.into_iter().chain(parts), args);
+}
+
+/// The file is the `content.xml` of an `.ods`.
+pub fn ods(input: &[u8]) {
+    let (args, file) = split_input(input);
+    parse_archive([("content.xml", file)], args);
+}
+
+fn parse_archive<'a>(parts: impl IntoIterator<Item = (&'a str, &'a [u8])>, args: &FileArgs) {
+    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    let options =
+        zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
+    for (name, content) in parts {
+        archive.start_file(name, options).unwrap();
+        archive.write_all(content).unwrap();
     }
     let _ = parse(archive.finish().unwrap().get_ref().as_slice(), args);
 }

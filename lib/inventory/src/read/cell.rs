@@ -4,12 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 
 use anyhow::{Result, bail, ensure};
-use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 
-use super::quantity;
 use crate::format::MAX_NAME_BYTES;
-use crate::version::TIME_PREFIX;
 
 #[derive(Clone, Copy)]
 pub enum Cell<'a> {
@@ -94,24 +90,6 @@ impl<'a> Cell<'a> {
         };
         check_length(&name)?;
         Ok(Some(name).filter(|name| !is_blank(name)))
-    }
-
-    /// Appends the cell as the text of a [`Version`](crate::Version).
-    pub fn version(self, out: &mut Vec<u8>) -> Result<()> {
-        let text = self.text()?;
-        let text = text.trim();
-        if !text.contains(':') && quantity::exact(text, out).is_ok() {
-            return Ok(());
-        }
-        let Ok(time) = OffsetDateTime::parse(text, &Rfc3339) else {
-            bail!(
-                "{} is not a version; write a number, or a time with its zone, such as \
-                 2026-03-01T09:30:00Z",
-                quoted(text)
-            );
-        };
-        out.push(TIME_PREFIX as u8);
-        quantity::exact(&format!("{}e-9", time.unix_timestamp_nanos()), out)
     }
 
     /// Whether an in-stock cell says no. A blank one, or a backorder, leaves it to the quantity.

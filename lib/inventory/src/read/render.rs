@@ -7,6 +7,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
 use foldhash::quality::FixedState;
 use serde::Serialize;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
 
 use super::args::{Duplicates, FileArgs};
 use super::cell::{Cell, is_total, quoted};
@@ -16,9 +18,9 @@ use super::left_out::LeftOut;
 use super::quantity::{self, Quantities};
 use super::row::{Row, RowSink};
 use super::text::MAX_RECORD_BYTES;
-use crate::Version;
 use crate::catalogue::{Builder, Catalogue, Rendered};
 use crate::format::{OUT_OF_STOCK, QUANTITY};
+use crate::version::{TIME_PREFIX, Version};
 
 /// Keeps every count of the catalogue well within 32 bits.
 const MAX_RECORDS: usize = 1_000_000_000;
@@ -250,7 +252,7 @@ impl Renderer {
     }
 
     fn render_version(&mut self, cell: Cell) -> Result<()> {
-        cell.version(&mut self.record.version)?;
+        write_version(cell, &mut self.record.version)?;
         let is_time = Version::new(std::str::from_utf8(&self.record.version)?).is_time();
         ensure!(
             *self.versions_are_times.get_or_insert(is_time) == is_time,
@@ -323,6 +325,24 @@ impl std::ops::AddAssign for Skipped {
         self.blank_quantity += other.blank_quantity;
         self.repeated += other.repeated;
     }
+}
+
+/// Appends a cell as the text of a [`Version`].
+fn write_version(cell: Cell, out: &mut Vec<u8>) -> Result<()> {
+    let text = cell.text()?;
+    let text = text.trim();
+    if !text.contains(':') && quantity::exact(text, out).is_ok() {
+        return Ok(());
+    }
+    let Ok(time) = OffsetDateTime::parse(text, &Rfc3339) else {
+        bail!(
+            "{} is not a version; write a number, or a time with its zone, such as \
+             2026-03-01T09:30:00Z",
+            quoted(text)
+        );
+    };
+    out.push(TIME_PREFIX as u8);
+    quantity::exact(&format!("{}e-9", time.unix_timestamp_nanos()), out)
 }
 
 /// Appends a valid JSON value without the white space between its tokens.

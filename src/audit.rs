@@ -1,15 +1,14 @@
 //! `everyhop audit`: evidence that each hop is encrypted and each peer verified.
 
-use std::io::{Write, stdout};
-use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, IsTerminal, Write, stderr, stdout};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use audit::impostor::Impostor;
-use audit::{Audit, Verdict};
-use service::{units, usage};
-use tokio::net::TcpListener;
+use anyhow::{Context, Result, ensure};
+use audit::{Audit, Report, Verdict};
+use certs::printable;
+use service::usage;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,51 +20,110 @@ pub struct Args {
     /// Also write the report as one self-contained page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-    /// Listen here as a target that no balancer should trust, until one sends data or rejects it
-    #[arg(long, value_name = "ADDR", value_parser = units::address, conflicts_with_all = [
-        "endpoints", "proxy_admins", "backend_admins", "cas", "crls", "connect_to", "send_proxy_protocol", "html",
-    ])]
-    impostor: Option<SocketAddr>,
+    /// Also write the result as JUnit XML, for CI
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Also write the certificates and algorithms as a CycloneDX 1.6 CBOM
+    #[arg(long, value_name = "FILE")]
+    cbom: Option<PathBuf>,
+    /// Also write a policy that declares the hops that were found, to a file that does not exist yet
+    #[arg(long, value_name = "FILE")]
+    draft_policy: Option<PathBuf>,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    args.check_outputs().map_err(usage)?;
     service::log::init();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let verdict = match args.impostor {
-        Some(address) => runtime.block_on(run_impostor(address, &args)),
-        None => runtime.block_on(audit(&args)),
-    };
+    let report = runtime.block_on(args.audit.run());
     service::log::flush();
     // A name lookup that hangs must not outlast its deadline.
     runtime.shutdown_background();
-    Ok(ExitCode::from(u8::from(verdict? != Verdict::Pass)))
+    let mut report = report?;
+    report.record_command(std::env::args_os());
+    // The files come first, so that a closed pipe loses none of them.
+    let saved = args.save(&report);
+    args.print(&report).context("cannot write the report")?;
+    saved?;
+    Ok(ExitCode::from(u8::from(report.verdict != Verdict::Pass)))
 }
 
-async fn audit(args: &Args) -> Result<Verdict> {
-    let report = args.audit.run().await.map_err(usage)?;
-    match args.json {
-        true => writeln!(stdout(), "{}", serde_json::to_string_pretty(&report)?)?,
-        false => write!(stdout(), "{report}")?,
+impl Args {
+    /// A live capture cannot be taken again, so a bad path must not wait until it has ended.
+    fn check_outputs(&self) -> Result<()> {
+        let audit = &self.audit;
+        let inputs = audit
+            .captures
+            .iter()
+            .chain(&audit.policy)
+            .chain(&audit.baseline);
+        let mut taken: Vec<_> = inputs.filter_map(|path| path.canonicalize().ok()).collect();
+        for path in [&self.html, &self.junit, &self.cbom, &self.draft_policy]
+            .into_iter()
+            .flatten()
+        {
+            let name = path.display();
+            let folder = std::path::absolute(path)?
+                .parent()
+                .and_then(|folder| folder.canonicalize().ok());
+            let folder = folder
+                .with_context(|| format!("cannot write {name}: its folder does not exist"))?;
+            let whole = path
+                .canonicalize()
+                .unwrap_or_else(|_| folder.join(path.file_name().unwrap_or_default()));
+            ensure!(!whole.is_dir(), "cannot write {name}: it is a folder");
+            ensure!(
+                !taken.contains(&whole),
+                "{name} is named twice, and would be overwritten"
+            );
+            taken.push(whole);
+        }
+        if let Some(path) = self.draft_policy.as_ref().filter(|path| path.exists()) {
+            anyhow::bail!(
+                "{} exists, and a draft never replaces a policy; name a new file",
+                path.display()
+            );
+        }
+        Ok(())
     }
-    if let Some(path) = &args.html {
-        std::fs::write(path, report.html())
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    Ok(report.verdict)
-}
 
-async fn run_impostor(address: SocketAddr, args: &Args) -> Result<Verdict> {
-    let impostor = Impostor::new(&args.audit).map_err(usage)?;
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on {address}"))?;
-    tracing::info!(listener = "impostor", address = %listener.local_addr()?, "listening");
-    let finding = impostor.serve(listener).await;
-    match args.json {
-        true => writeln!(stdout(), "{}", serde_json::to_string_pretty(&finding)?)?,
-        false => writeln!(stdout(), "{finding}")?,
+    fn save(&self, report: &Report) -> Result<()> {
+        let write = |path: &Option<PathBuf>, contents: &dyn Fn(&Path) -> io::Result<()>| match path
+        {
+            Some(path) => {
+                contents(path).with_context(|| format!("cannot write {}", path.display()))
+            }
+            None => Ok(()),
+        };
+        let results = [
+            write(&self.html, &|path| fs::write(path, report.html())),
+            write(&self.junit, &|path| fs::write(path, report.junit()?)),
+            write(&self.cbom, &|path| fs::write(path, report.cbom())),
+            write(&self.draft_policy, &|path| {
+                File::create_new(path)?.write_all(report.draft_policy(&self.audit).as_bytes())
+            }),
+        ];
+        results.into_iter().collect()
     }
-    Ok(finding.verdict)
+
+    fn print(&self, report: &Report) -> io::Result<()> {
+        // The report has them too, but nobody may be looking at it.
+        if self.json || !stdout().is_terminal() {
+            for warning in &report.warnings {
+                let _ = writeln!(stderr(), "warning: {}", printable(warning));
+            }
+        }
+        let mut out = BufWriter::new(stdout().lock());
+        if self.json {
+            serde_json::to_writer_pretty(&mut out, report)?;
+            writeln!(out)?;
+        } else if self.audit.is_impostor_alone() {
+            write!(out, "{}", report.impostor_summary())?;
+        } else {
+            write!(out, "{report}")?;
+        }
+        out.flush()
+    }
 }

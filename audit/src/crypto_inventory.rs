@@ -1,4 +1,4 @@
-//! Every certificate, CA and cipher suite on the path, and where each is used.
+//! Every certificate, CA, cipher suite and group on the path, and where each is used.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,12 +6,14 @@ use certs::Summary;
 use serde::Serialize;
 
 use crate::fact::Source;
+use crate::tls::Strength;
 
 #[derive(Debug, Default, Serialize)]
 pub struct CryptoInventory {
     pub certificates: Vec<Certificate>,
     pub authorities: Vec<Certificate>,
-    pub suites: Vec<Suite>,
+    pub suites: Vec<Algorithm>,
+    pub groups: Vec<Algorithm>,
 }
 
 #[derive(Debug, Serialize)]
@@ -21,9 +23,9 @@ pub struct Certificate {
     pub used: Vec<Use>,
 }
 
+/// A cipher suite, by its IANA name, or a group.
 #[derive(Debug, Serialize)]
-pub struct Suite {
-    /// The IANA name.
+pub struct Algorithm {
     pub name: String,
     pub strength: Strength,
     pub versions: BTreeSet<String>,
@@ -37,22 +39,12 @@ pub struct Use {
     pub source: Source,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Strength {
-    /// Forward secrecy and authenticated encryption.
-    Strong,
-    /// CBC, a short tag, or no forward secrecy.
-    Dated,
-    /// No encryption, no authentication, or a cipher or hash that has been broken.
-    Broken,
-}
-
-/// Collects an [`CryptoInventory`], with one entry for each certificate and suite.
+/// Collects a [`CryptoInventory`], with one entry for each certificate and algorithm.
 #[derive(Default)]
 pub(crate) struct Collector {
     certificates: BTreeMap<String, Certificate>,
-    suites: BTreeMap<String, Suite>,
+    suites: BTreeMap<String, Algorithm>,
+    groups: BTreeMap<String, Algorithm>,
 }
 
 impl Collector {
@@ -68,82 +60,65 @@ impl Collector {
     }
 
     pub fn suite(&mut self, name: &str, version: &str, place: &str, source: Source) {
-        let suite = self.suites.entry(name.to_owned()).or_insert_with(|| Suite {
-            name: name.to_owned(),
-            strength: Strength::of(name),
-            versions: BTreeSet::new(),
-            used: Vec::new(),
-        });
-        suite.versions.insert(version.to_owned());
-        add_use(&mut suite.used, place, source);
+        Algorithm::entry(&mut self.suites, name, Strength::of(name)).add(version, place, source);
+    }
+
+    pub fn group(
+        &mut self,
+        name: &str,
+        strength: Strength,
+        version: &str,
+        place: &str,
+        source: Source,
+    ) {
+        Algorithm::entry(&mut self.groups, name, strength).add(version, place, source);
     }
 
     pub fn finish(self) -> CryptoInventory {
         let mut all: Vec<_> = self.certificates.into_values().collect();
         all.sort_by(|a, b| a.used[0].place.cmp(&b.used[0].place));
         let (authorities, certificates) = all.into_iter().partition(|found| found.summary.is_ca);
-        let mut suites: Vec<_> = self.suites.into_values().collect();
-        suites.sort_by_key(|suite| suite.strength);
+        let [suites, groups] = [self.suites, self.groups].map(|by_name| {
+            let mut all: Vec<_> = by_name.into_values().collect();
+            all.sort_by_key(|algorithm| algorithm.strength);
+            all
+        });
         CryptoInventory {
             certificates,
             authorities,
             suites,
+            groups,
         }
+    }
+}
+
+impl Algorithm {
+    fn entry<'a>(
+        all: &'a mut BTreeMap<String, Self>,
+        name: &str,
+        strength: Strength,
+    ) -> &'a mut Self {
+        all.entry(name.to_owned()).or_insert_with(|| Self {
+            name: name.to_owned(),
+            strength,
+            versions: BTreeSet::new(),
+            used: Vec::new(),
+        })
+    }
+
+    fn add(&mut self, version: &str, place: &str, source: Source) {
+        self.versions.insert(version.to_owned());
+        add_use(&mut self.used, place, source);
     }
 }
 
 /// Keeps the first source for each place, so callers add probed uses before reported ones.
 fn add_use(used: &mut Vec<Use>, place: &str, source: Source) {
-    if used.iter().all(|known| known.place != place) {
+    // The uses of one hop are added together.
+    if used.iter().rev().take(64).all(|known| known.place != place) {
         used.push(Use {
             place: place.to_owned(),
             source,
         });
-    }
-}
-
-impl Strength {
-    /// Rates a suite by its IANA name.
-    pub fn of(suite: &str) -> Self {
-        let has = |parts: &[&str]| parts.iter().any(|part| suite.contains(part));
-        let is_forward_secret = !has(&["_WITH_"]) || has(&["DHE_"]);
-        if has(&["NULL", "anon", "EXPORT", "RC2", "RC4", "DES", "IDEA", "MD5"]) {
-            Self::Broken
-        } else if is_forward_secret && has(&["GCM", "POLY1305", "CCM"]) && !has(&["CCM_8"]) {
-            Self::Strong
-        } else {
-            Self::Dated
-        }
-    }
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Strong => "strong",
-            Self::Dated => "dated",
-            Self::Broken => "broken",
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Strength::{self, Broken, Dated, Strong};
-
-    #[test]
-    fn suites_are_rated_by_key_exchange_and_cipher() {
-        for (suite, strength) in [
-            ("TLS_AES_128_GCM_SHA256", Strong),
-            ("TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256", Strong),
-            ("TLS_DHE_RSA_WITH_AES_256_CCM", Strong),
-            ("TLS_AES_128_CCM_8_SHA256", Dated),
-            ("TLS_RSA_WITH_AES_128_GCM_SHA256", Dated),
-            ("TLS_ECDH_ECDSA_WITH_AES_128_GCM_SHA256", Dated),
-            ("TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA", Dated),
-            ("TLS_ECDHE_RSA_WITH_3DES_EDE_CBC_SHA", Broken),
-            ("TLS_DH_anon_WITH_AES_128_GCM_SHA256", Broken),
-            ("TLS_ECDHE_ECDSA_WITH_NULL_SHA", Broken),
-        ] {
-            assert_eq!(Strength::of(suite), strength, "{suite}");
-        }
     }
 }

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
 use url::Url;
-
-use crate::probe::Protocol;
 
 /// `HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,12 +17,82 @@ pub struct Address {
     pub(crate) port: u16,
 }
 
-/// `https://HOST`, `rediss://HOST`, their plaintext forms, or `HOST:PORT`. Any password in it is
-/// dropped: no probe signs in.
+/// A URL such as `https://HOST` or `postgres://USER@HOST/DATABASE`, or `HOST:PORT`. Any password in
+/// it is dropped: no probe sends one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub(crate) address: Address,
     pub(crate) protocol: Protocol,
+    pub(crate) login: Login,
+}
+
+/// What a server speaks, inside TLS or before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Unknown,
+    Http,
+    Redis,
+    Postgres,
+    /// Behind a proxy that ends TLS, so that TLS comes first.
+    PostgresInTls,
+    Mysql,
+    Smtp,
+}
+
+/// Whom a probe of a database names.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Login {
+    pub user: Option<String>,
+    pub database: Option<String>,
+}
+
+/// Each scheme, with its protocol and its default port.
+const SCHEMES: [(&str, Protocol, Option<u16>); 13] = [
+    ("https", Protocol::Http, Some(443)),
+    ("http", Protocol::Http, Some(80)),
+    ("rediss", Protocol::Redis, Some(6379)),
+    ("redis", Protocol::Redis, Some(6379)),
+    ("valkeys", Protocol::Redis, Some(6379)),
+    ("valkey", Protocol::Redis, Some(6379)),
+    ("postgres", Protocol::Postgres, Some(5432)),
+    ("postgresql", Protocol::Postgres, Some(5432)),
+    ("mysql", Protocol::Mysql, Some(3306)),
+    ("mariadb", Protocol::Mysql, Some(3306)),
+    ("smtp", Protocol::Smtp, Some(25)),
+    ("tls", Protocol::Unknown, None),
+    ("tcp", Protocol::Unknown, None),
+];
+
+impl Protocol {
+    pub fn of_scheme(scheme: &str) -> Result<(Self, Option<u16>)> {
+        let found = SCHEMES.iter().find(|(known, ..)| *known == scheme);
+        found.map(|&(_, protocol, port)| (protocol, port)).context(
+            "its scheme is none of https, http, rediss, redis, postgres, mysql and smtp; \
+             give another protocol as HOST:PORT",
+        )
+    }
+
+    pub fn scheme(self) -> Option<&'static str> {
+        let found = SCHEMES
+            .iter()
+            .find(|(_, protocol, port)| *protocol == self && port.is_some());
+        found.map(|(scheme, ..)| *scheme)
+    }
+
+    /// What a report calls such a server.
+    pub fn server_role(self) -> &'static str {
+        match self {
+            Self::Unknown | Self::Http => "server",
+            Self::Redis => "Redis",
+            Self::Postgres | Self::PostgresInTls => "PostgreSQL",
+            Self::Mysql => "MySQL",
+            Self::Smtp => "SMTP",
+        }
+    }
+
+    pub fn uses_starttls(self) -> bool {
+        matches!(self, Self::Postgres | Self::Mysql | Self::Smtp)
+    }
 }
 
 impl Address {
@@ -39,6 +109,12 @@ impl Address {
                 .or(default_port)
                 .context("it names no port")?,
         })
+    }
+
+    /// Empty if the name does not resolve in time.
+    pub(crate) async fn resolve(&self, timeout: Duration) -> Vec<SocketAddr> {
+        let lookup = tokio::time::timeout(timeout, tokio::net::lookup_host(self.to_string()));
+        lookup.await.into_iter().flatten().flatten().collect()
     }
 
     pub(crate) fn ip(&self) -> Option<IpAddr> {
@@ -80,22 +156,29 @@ impl FromStr for Endpoint {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        const REDIS_PORT: u16 = 6379;
         if !text.contains("://") {
             return Ok(Self {
                 address: text.parse()?,
-                protocol: Protocol::Other,
+                protocol: Protocol::Unknown,
+                login: Login::default(),
             });
         }
         let url = Url::parse(text)?;
-        let protocol = match url.scheme() {
-            "https" | "http" => Protocol::Other,
-            "rediss" | "redis" | "valkeys" | "valkey" => Protocol::Redis,
-            _ => bail!("its scheme is none of https, http, rediss and redis"),
+        let (protocol, default_port) = Protocol::of_scheme(url.scheme())?;
+        let name = |encoded: &str| {
+            let decoded = percent_decode_str(encoded)
+                .decode_utf8_lossy()
+                .replace('\0', "");
+            let is_database = matches!(protocol, Protocol::Postgres | Protocol::Mysql);
+            Some(decoded).filter(|name| is_database && !name.is_empty())
         };
         Ok(Self {
-            address: Address::of(&url, Some(REDIS_PORT))?,
+            address: Address::of(&url, default_port)?,
             protocol,
+            login: Login {
+                user: name(url.username()),
+                database: name(url.path().trim_start_matches('/')),
+            },
         })
     }
 }
@@ -117,6 +200,10 @@ mod tests {
             ),
             ("redis://[::1]:7000", "[::1]:7000"),
             (" Backend.internal:80", "backend.internal:80"),
+            (
+                "postgres://app:secret@db.internal/stock",
+                "db.internal:5432",
+            ),
             ("10.0.1.7:8443", "10.0.1.7:8443"),
         ] {
             assert_eq!(

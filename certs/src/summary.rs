@@ -130,9 +130,15 @@ pub fn printable(text: &str) -> String {
 pub(crate) fn algorithm_name(oid: &Oid) -> String {
     match oid2sn(oid, oid_registry()) {
         Ok(name) => name.to_owned(),
-        // The registry lacks this one.
-        Err(_) if oid.to_id_string() == "1.2.840.10045.4.1" => "ecdsa-with-SHA1".to_owned(),
-        Err(_) => oid.to_id_string(),
+        // The registry lacks these.
+        Err(_) => match oid.to_id_string().as_str() {
+            "1.2.840.10045.4.1" => "ecdsa-with-SHA1",
+            "2.16.840.1.101.3.4.3.17" => "ML-DSA-44",
+            "2.16.840.1.101.3.4.3.18" => "ML-DSA-65",
+            "2.16.840.1.101.3.4.3.19" => "ML-DSA-87",
+            other => other,
+        }
+        .to_owned(),
     }
 }
 
@@ -154,8 +160,6 @@ fn key(certificate: &X509Certificate) -> String {
         Ok(PublicKey::RSA(key)) => format!("RSA-{}", key.key_size()),
         // A P-521 point is padded to whole bytes.
         Ok(PublicKey::EC(point)) => format!("P-{}", point.key_size().min(521)),
-        _ => oid2sn(&info.algorithm.algorithm, oid_registry())
-            .unwrap_or("unknown")
-            .to_owned(),
+        _ => algorithm_name(&info.algorithm.algorithm),
     }
 }

@@ -1,6 +1,9 @@
 //! Servers that are not ours, given as endpoints.
 
-use harness::{Nginx, Pki, Port, Redis, Run, everyhop, openssl};
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use harness::{Nginx, Pki, Port, Redis, Run, Target, command, echo, everyhop, openssl};
 
 use crate::balancer::Balancer;
 use crate::findings::Findings;
@@ -228,9 +231,14 @@ fn bad_usage_exits_2_with_its_cause() {
         ("", "nothing to audit"),
         ("localhost", "no port"),
         ("redis://:hunter2@localhost:port", "endpoint 1"),
-        ("localhost:1 --ca missing.pem", "missing.pem"),
-        ("localhost:1 --cert a.pem", "needs one --key"),
-        ("localhost:1 --impostor 127.0.0.1:0", "cannot be used with"),
+        ("--capture - --ca missing.pem", "missing.pem"),
+        ("--capture - --cert a.pem", "needs one --key"),
+        ("--capture missing.pcap", "missing.pcap"),
+        (
+            "--capture missing.pcap --html missing/a.html",
+            "folder does not exist",
+        ),
+        ("--impostor ftp://127.0.0.1:0", "scheme"),
     ] {
         let output = everyhop(&format!("audit {line}")).run().failure(2);
         assert!(
@@ -238,4 +246,230 @@ fn bad_usage_exits_2_with_its_cause() {
             "{output}"
         );
     }
+}
+
+/// Audits OpenSSL's own server, which takes keys and groups that nginx will not.
+fn s_server(pki: &Pki, flags: &str) -> Findings {
+    let port = Port::reserve();
+    let ciphers = "-cipher EECDH+AESGCM:EDH+AESGCM:@SECLEVEL=0";
+    let server = command(&format!(
+        "openssl s_server -www -accept {} {ciphers} {flags}",
+        port.addr()
+    ))
+    .start();
+    server.wait_for_line("ACCEPT");
+    Findings::of(&format!("https://{} --ca {}", port.addr(), pki.ca))
+}
+
+#[test]
+fn every_certificate_is_checked_in_either_version() {
+    let pki = Pki::new();
+    let [cert, key] = ["old.pem", "old.key"].map(|name| pki.folder.path(name));
+    for line in [
+        format!("req -x509 -nodes -newkey rsa:1024 -subj /CN=old -out {cert} -keyout {key}"),
+        format!("x509 -in {cert} -signkey {key} -days -1 -out {cert}"),
+    ] {
+        openssl(&line).success();
+    }
+    let sound = pki.issue("nginx");
+    for version in ["-tls1_2", "-tls1_3"] {
+        let findings = s_server(
+            &pki,
+            &format!(
+                "-cert {} -key {} -dcert {cert} -dkey {key} {version}",
+                sound.cert, sound.key
+            ),
+        );
+        findings
+            .assert_fact("0 fail probed: the RSA-1024 key is too short (its other")
+            .assert_fact("0 fail probed: the certificate expired");
+        assert_eq!(
+            findings.0["inventory"]["certificates"][0]["subject"],
+            "CN=nginx"
+        );
+    }
+}
+
+#[test]
+fn small_groups_fail_even_if_the_server_prefers_others() {
+    let pki = Pki::new();
+    let own = pki.issue("ecdsa");
+    let flags = format!(
+        "-cert {} -key {} -tls1_2 -groups X25519:P-256:secp224r1",
+        own.cert, own.key
+    );
+    s_server(&pki, &flags)
+        .assert_fails(0, &["key_exchange"])
+        .assert_fact("0 fail probed: the key exchange can use secp224r1");
+}
+
+/// The server is a script, since some builds of OpenSSL have no finite-field suites.
+#[test]
+fn the_size_of_diffie_hellman_parameters_is_read() {
+    const DHE_RSA_WITH_AES_128_GCM: [u8; 2] = [0, 0x9e];
+    let server = Target::tcp(|mut stream| {
+        let mut hello = [0; 4096];
+        let _ = stream.read(&mut hello)?;
+        let mut suites = hello[46..]
+            .chunks(2)
+            .take(usize::from(u16::from_be_bytes([hello[44], hello[45]])) / 2);
+        if !suites.any(|suite| suite == DHE_RSA_WITH_AES_128_GCM) {
+            return stream.write_all(&[21, 3, 3, 0, 2, 2, 40]);
+        }
+        let server_hello = [
+            &[2, 0, 0, 38, 3, 3][..],
+            &[7; 32],
+            &[0],
+            &DHE_RSA_WITH_AES_128_GCM,
+            &[0],
+        ]
+        .concat();
+        let key_exchange = [&[12, 0, 0, 130, 0, 128][..], &[0xff; 128]].concat();
+        stream.write_all(&[&[22, 3, 3, 0, 176][..], &server_hello, &key_exchange].concat())
+    });
+    Findings::of(&format!("https://{}", server.addr()))
+        .assert_fact("0 fail probed: the key exchange can use DH-1024");
+}
+
+#[test]
+fn mutual_tls_is_proved_where_nginx_enforces_it_after_the_handshake() {
+    let pki = Pki::new();
+    let policy = pki.folder.write("policy.toml", "require.mutual-tls = true");
+    let client = pki.issue("client").flags();
+    let forbid = "optional_no_ca; if ($ssl_client_verify != SUCCESS) { return 403; }";
+    for (verify, flags, verdicts) in [
+        ("on;", "", ["PASS", "PASS"]),
+        ("optional;", "", ["PASS", "FAIL"]),
+        ("optional_no_ca;", "", ["FAIL", "FAIL"]),
+        (forbid, "", ["UNKNOWN", "UNKNOWN"]),
+        (forbid, &client, ["PASS", "PASS"]),
+    ] {
+        let nginx = Nginx::tls(
+            &pki.issue("nginx"),
+            &format!(
+                "ssl_client_certificate {}; ssl_verify_client {verify} location / {{ return 200 a; }}",
+                pki.ca
+            ),
+        );
+        audit(&pki, &nginx, flags).assert_verdict(verdicts[0]);
+        audit(&pki, &nginx, &format!("{flags} --policy {policy}")).assert_verdict(verdicts[1]);
+    }
+}
+
+#[test]
+fn haproxy_fails_if_it_admits_any_client() {
+    let pki = Pki::new();
+    let own = pki.issue("haproxy");
+    let both = pki.folder.write(
+        "both.pem",
+        [own.cert, own.key]
+            .map(|path| std::fs::read(path).unwrap())
+            .concat(),
+    );
+    let ignore = "ca-ignore-err all crt-ignore-err all";
+    let ports = [(); 3].map(|()| Port::reserve());
+    let binds = ports.iter().zip([
+        "required".to_owned(),
+        format!("required {ignore}"),
+        format!("optional {ignore}"),
+    ]);
+    let binds: String = binds
+        .map(|(port, verify)| {
+            format!(
+                " bind {} ssl crt {both} ca-file {} verify {verify}\n",
+                port.addr(),
+                pki.ca
+            )
+        })
+        .collect();
+    let config = pki.folder.write(
+        "haproxy.cfg",
+        format!(
+            "frontend a\n mode http\n timeout client 9s\n http-request return status 200\n{binds}"
+        ),
+    );
+    let haproxy = command(&format!("haproxy -W -db -f {config}")).start();
+    haproxy.wait_for_line("Loading success");
+    let endpoints = ports
+        .each_ref()
+        .map(|port| format!("https://{}", port.addr()))
+        .join(" ");
+    Findings::of(&format!("{endpoints} --ca {}", pki.ca))
+        .assert_verdicts(&["PASS", "FAIL", "FAIL"])
+        .assert_fails(2, &["client_certificate"]);
+}
+
+#[test]
+fn a_redirect_to_https_is_not_data() {
+    let pki = Pki::new();
+    let nginx = Nginx::tls(
+        &pki.issue("nginx"),
+        "error_page 497 =301 https://$host$request_uri;",
+    );
+    audit(&pki, &nginx, "")
+        .assert_verdict("PASS")
+        .assert_fact("0 pass probed: redirects plaintext to HTTPS");
+}
+
+#[test]
+fn the_larger_post_quantum_group_and_ml_dsa_are_recognised() {
+    use rustls::crypto::aws_lc_rs::{default_provider, kx_group, sign};
+    let pki = Pki::new();
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ML_DSA_65).unwrap();
+    let certificate = rcgen::CertificateParams::new(["127.0.0.1".to_owned()])
+        .unwrap()
+        .self_signed(&key)
+        .unwrap();
+    let ca = pki.folder.write("own.pem", certificate.pem());
+    let signer = sign::any_supported_type(&key.into()).unwrap();
+    let certified = rustls::sign::CertifiedKey::new(vec![certificate.into()], signer);
+    let provider = rustls::crypto::CryptoProvider {
+        kx_groups: vec![kx_group::SECP384R1MLKEM1024],
+        ..default_provider()
+    };
+    let builder = rustls::ServerConfig::builder_with_provider(provider.into())
+        .with_protocol_versions(&[&rustls::version::TLS13]);
+    let config = Arc::new(
+        builder
+            .unwrap()
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(rustls::sign::SingleCertAndKey::from(certified))),
+    );
+    let server = Target::tcp(move |socket| {
+        echo(rustls::StreamOwned::new(
+            rustls::ServerConnection::new(config.clone()).unwrap(),
+            socket,
+        ))
+    });
+    Findings::of(&format!("{} --ca {ca}", server.addr()))
+        .assert_fact("0 pass probed: accepts only a post-quantum key exchange, SecP384r1MLKEM1024")
+        .assert_fact("0 pass probed: ML-DSA-65 key");
+}
+
+#[test]
+fn each_address_of_a_name_is_probed() {
+    let pki = Pki::new();
+    let leaf = |name| pki.leaf(name).hosts(&["api.test"]);
+    let sound = Target::tls(&leaf("new").issue()).serve(echo);
+    let port = sound.addr().port();
+    let _expired = Target::tls(&leaf("old").expired().issue())
+        .at(([127, 0, 0, 2], port).into())
+        .serve(echo);
+    let output = everyhop(&format!(
+        "audit --timeout 20s api.test:{port} --ca {}",
+        pki.ca
+    ))
+    .env("LD_PRELOAD", "libnss_wrapper.so")
+    .env(
+        "NSS_WRAPPER_HOSTS",
+        pki.folder
+            .write("hosts", "127.0.0.1 api.test\n127.0.0.2 api.test\n"),
+    )
+    .run()
+    .exits_with(1);
+    assert!(
+        output.stdout.contains("FAIL  expiry")
+            && output.stdout.contains(&format!("(at 127.0.0.2:{port})")),
+        "{output:?}"
+    );
 }

@@ -1,5 +1,7 @@
 //! Runs an audit and asks questions of its JSON.
 
+use std::collections::BTreeSet;
+
 use harness::{Run, everyhop};
 use serde_json::Value;
 
@@ -18,7 +20,53 @@ impl Findings {
         let report: Value =
             serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
         output.exits_with(i32::from(report["verdict"] != "PASS"));
-        Self(report)
+        let findings = Self(report);
+        assert!(
+            !findings.facts().contains("note unknown"),
+            "{}",
+            findings.facts()
+        );
+        findings
+    }
+
+    #[track_caller]
+    pub fn assert_verdict(&self, expected: &str) -> &Self {
+        assert_eq!(self.0["verdict"], expected, "{}", self.facts());
+        self
+    }
+
+    /// Every fact that fails, is unknown or is waived, as its outcome, its rule and its hop's name or address.
+    #[track_caller]
+    pub fn assert_findings(&self, expected: &[&str]) -> &Self {
+        let mut found = BTreeSet::new();
+        for owner in self.hops().chain([&self.0]) {
+            let label = owner["name"]
+                .as_str()
+                .filter(|_| owner != &self.0)
+                .or(owner["address"].as_str());
+            for fact in items(&owner["facts"])
+                .filter(|fact| fact["outcome"] != "pass" && fact["outcome"] != "note")
+            {
+                assert!(fact["fix"].is_string(), "{fact}");
+                let words = [
+                    Some(text(&fact["outcome"])),
+                    Some(text(&fact["rule"])),
+                    label,
+                ];
+                found.insert(Vec::from_iter(words.into_iter().flatten()).join(" "));
+            }
+        }
+        assert_eq!(
+            found,
+            expected.iter().map(|line| line.to_string()).collect(),
+            "{}",
+            self.facts()
+        );
+        self
+    }
+
+    fn hops(&self) -> impl Iterator<Item = &Value> {
+        items(&self.0["hops"]).chain(items(&self.0["observed_hops"]))
     }
 
     /// One verdict for each hop, in order.
@@ -60,7 +108,7 @@ impl Findings {
 
     fn facts(&self) -> String {
         let mut lines = String::new();
-        for (index, hop) in items(&self.0["hops"]).enumerate() {
+        for (index, hop) in self.hops().chain([&self.0]).enumerate() {
             for fact in items(&hop["facts"]) {
                 let [outcome, source, text] =
                     ["outcome", "source", "text"].map(|key| text(&fact[key]));

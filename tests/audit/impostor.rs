@@ -3,18 +3,22 @@
 use std::io::Write;
 use std::net::SocketAddr;
 
-use harness::{Pki, Server, connect, curl, everyhop};
+use harness::{Pki, Server, connect, curl, everyhop, wait_until};
 
 use crate::balancer::Balancer;
 
-fn impostor(flags: &str) -> Server {
+pub fn impostor(flags: &str) -> Server {
+    impostor_at("127.0.0.1:0", flags)
+}
+
+pub fn impostor_at(address: &str, flags: &str) -> Server {
     Server::from_command(&mut everyhop(&format!(
-        "audit --impostor 127.0.0.1:0 {flags}"
+        "audit --impostor {address} {flags}"
     )))
 }
 
 #[track_caller]
-fn assert_ends(mut impostor: Server, code: i32, parts: [&str; 2]) {
+pub fn assert_ends(mut impostor: Server, code: i32, parts: [&str; 2]) {
     let output = impostor.finish().exits_with(code);
     assert!(
         output.stdout.starts_with(parts[0]) && output.stdout.contains(parts[1]),
@@ -49,7 +53,7 @@ fn it_catches_nginx_at_its_defaults() {
 #[test]
 fn a_peer_that_leaves_without_an_alert_does_not_pass() {
     let pki = Pki::new();
-    let impostor = impostor("--timeout 8s");
+    let impostor = impostor("--timeout 4s");
     let verify = format!(
         "proxy_ssl on; proxy_ssl_verify on; proxy_ssl_trusted_certificate {};",
         pki.ca
@@ -108,4 +112,70 @@ fn no_verdict_in_time_is_unknown() {
         1,
         ["UNKNOWN", "no peer connected"],
     );
+}
+
+/// The flags that give the impostor a CA and a CRL, and the files that make a client trust them.
+fn issuer(pki: &Pki) -> (String, String) {
+    let crl = pki.crl(&[&pki.issue("revoked")]);
+    (
+        format!(
+            "--issuer-cert {} --issuer-key {} --crl {crl}",
+            pki.ca,
+            pki.ca_key()
+        ),
+        crl,
+    )
+}
+
+fn until_it_ends(impostor: &mut Server, request: &str) {
+    wait_until("the series to end", || {
+        curl(request);
+        !impostor.is_running()
+    });
+}
+
+#[test]
+fn a_series_finds_the_one_check_that_a_client_leaves_out() {
+    let pki = Pki::new();
+    let other = Pki::new();
+    let (flags, crl) = issuer(&pki);
+    for (client, code, parts) in [
+        (
+            format!("--cacert {} --crlfile {crl}", pki.ca),
+            0,
+            ["PASS", "rejected a revoked certificate"],
+        ),
+        (
+            format!("--cacert {}", pki.ca),
+            1,
+            ["FAIL", "accepted a revoked certificate"],
+        ),
+        (
+            format!("--cacert {}", other.ca),
+            1,
+            ["UNKNOWN", "prove nothing"],
+        ),
+    ] {
+        let mut impostor = impostor(&flags);
+        let url = format!("https://{}/secret ", impostor.addr());
+        until_it_ends(&mut impostor, &format!("{client} {}", url.repeat(8)));
+        assert_ends(impostor, code, parts);
+    }
+}
+
+#[test]
+fn with_an_issuer_nginx_passes_though_it_sends_no_alert() {
+    let pki = Pki::new();
+    let (flags, crl) = issuer(&pki);
+    let mut impostor = impostor(&format!("{flags} --server-name api.test"));
+    let verify = format!(
+        "proxy_ssl on; proxy_ssl_verify on; proxy_ssl_name api.test; proxy_ssl_trusted_certificate {}; proxy_ssl_crl {crl};",
+        pki.ca
+    );
+    let nginx = through_nginx(impostor.addr(), &verify);
+    until_it_ends(
+        &mut impostor,
+        &format!("http://{}/secret ", nginx.port.addr()).repeat(20),
+    );
+    assert_ends(impostor, 0, ["PASS", "sent nothing"]);
 }

@@ -61,6 +61,33 @@ fn assert_agree(xml: &str, hop: &Value) {
     assert_eq!(ours, theirs);
 }
 
+/// sslscan tries the groups of TLS 1.2 with RSA certificates only, and may find fewer there.
+#[track_caller]
+fn assert_groups_agree(xml: &str, hop: &Value) {
+    for row in items(&hop["accepted"])
+        .filter(|row| row["version"] == "TLS 1.3" || row["version"] == "TLS 1.2")
+    {
+        let is_of_version =
+            |group: &&str| attribute(group, "sslversion").replace('v', " ") == row["version"];
+        let names = elements(xml, "group")
+            .filter(is_of_version)
+            .map(|group| attribute(group, "name"));
+        // It writes `secp256r1 (NIST P-256)`.
+        let theirs = BTreeSet::from_iter(names.map(|name| {
+            name.rsplit(' ')
+                .next()
+                .unwrap_or(name)
+                .trim_end_matches(')')
+                .to_lowercase()
+        }));
+        let ours = BTreeSet::from_iter(items(&row["groups"]).map(|name| text(name).to_lowercase()));
+        assert!(
+            ours == theirs || row["version"] == "TLS 1.2" && ours.is_superset(&theirs),
+            "{ours:?} and {theirs:?}"
+        );
+    }
+}
+
 #[test]
 fn they_agree_on_other_servers() {
     let pki = Pki::new();
@@ -69,7 +96,12 @@ fn they_agree_on_other_servers() {
     let redis = Redis::builder().tls(&pki).args(versions).start();
     for address in [nginx.addr(), redis.addr()] {
         let findings = Findings::of(&format!("{address} --ca {}", pki.ca));
-        assert_agree(&sslscan(address), &findings.0["hops"][0]);
+        let xml = command(&format!("sslscan --xml=- --timeout=20 {address}"))
+            .run()
+            .success();
+        let hop = &findings.0["hops"][0];
+        assert_agree(&xml, hop);
+        assert_groups_agree(&xml, hop);
     }
 }
 

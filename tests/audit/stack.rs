@@ -95,7 +95,8 @@ fn a_secure_stack_passes_and_its_inventory_is_complete() {
     let findings = stack.audit("");
     findings
         .assert_verdicts(&["PASS"; 3])
-        .assert_fact("0 pass probed: post-quantum key exchange")
+        .assert_fact("0 note probed: accepts X25519MLKEM768; whether all its clients")
+        .assert_fact("1 pass reported: post-quantum key exchange")
         .assert_fact("1 pass reported: the proxy verifies chain and name")
         .assert_fact("1 note reported: revocation not checked")
         .assert_fact("1 pass probed: refuses plaintext")
@@ -316,7 +317,7 @@ fn an_unreachable_hop_is_unknown() {
 }
 
 #[test]
-fn an_unreachable_admin_endpoint_is_unknown_and_a_missing_one_is_listed() {
+fn an_unreachable_admin_endpoint_and_a_missing_one_are_unknown() {
     let stack = StackBuilder::new().start_ready();
     let closed = Port::reserve();
     let proxy = format!(
@@ -325,8 +326,8 @@ fn an_unreachable_admin_endpoint_is_unknown_and_a_missing_one_is_listed() {
         stack.pki.ca
     );
     Findings::of(&proxy)
-        .assert_verdicts(&["PASS"; 2])
-        .assert_unchecked("what lies behind");
+        .assert_verdicts(&["PASS", "PASS", "UNKNOWN"])
+        .assert_fact("2 unknown unknown: what lies behind");
     Findings::of(&format!("{proxy} --backend-admin {}", closed.addr()))
         .assert_verdicts(&["PASS", "PASS", "UNKNOWN"]);
 }
@@ -365,7 +366,7 @@ fn an_admin_endpoint_that_requires_a_certificate_is_shown_each() {
     );
     Findings::of(&line).assert_verdicts(&["UNKNOWN"]);
     let [theirs, ours] = [&other, &stack.pki].map(|pki| pki.issue("reviewer").flags());
-    Findings::of(&format!("{line} {theirs} {ours}")).assert_verdicts(&["PASS"; 2]);
+    Findings::of(&format!("{line} {theirs} {ours}")).assert_verdicts(&["PASS", "PASS", "UNKNOWN"]);
 }
 
 #[test]
@@ -469,4 +470,68 @@ fn every_target_is_checked_by_itself() {
         text(&hop.unwrap()["verdict"])
     });
     assert_eq!(verdicts, ["PASS", "PASS", "FAIL", "UNKNOWN"]);
+}
+
+#[test]
+fn what_lies_behind_a_backend_whose_admin_endpoint_was_not_given_is_unknown() {
+    let mut builder = StackBuilder::new();
+    let redis = Redis::plain();
+    let hidden = Server::start(&format!(
+        "backend {LISTEN} {} {}",
+        builder.backend,
+        redis.flags()
+    ));
+    builder.proxy += &format!(" --target {}", hidden.addr());
+    builder
+        .start_ready()
+        .audit("")
+        .assert_findings(&[&format!("unknown coverage (behind {})", hidden.addr())]);
+}
+
+#[test]
+fn hop_2_does_not_pass_while_the_proxy_has_yet_to_learn_that_it_is_refused() {
+    let mut builder = StackBuilder::new();
+    let client = builder.pki.issue("proxy-client");
+    let crl = builder.pki.crl(&[]);
+    builder.proxy += &format!(" {} --health-interval 1h", client.flags_for("target"));
+    builder.backend += &format!(" --client-ca {} --client-crl {crl}", builder.pki.ca);
+    let stack = builder.start_ready();
+    stack
+        .audit("")
+        .assert_verdicts(&["PASS"; 3])
+        .assert_fact("1 pass reported: admits the proxy");
+
+    stack.pki.crl(&[&client]);
+    stack.backend.reload();
+    assert_ne!(stack.audit("").0["hops"][1]["verdict"], "PASS");
+    stack
+        .audit(&client.flags())
+        .assert_fails(1, &["client_certificate"]);
+}
+
+#[test]
+fn an_originate_and_offload_pair_passes_only_if_local_plaintext_is_allowed() {
+    let pki = Pki::new();
+    let (nginx, own, ca) = (Nginx::plain("return 200 a;"), pki.issue("offload"), &pki.ca);
+    let offload = Server::start(&format!(
+        "proxy {LISTEN} --mode offload {} --client-ca {ca} --target {}",
+        own.flags(),
+        nginx.addr()
+    ));
+    let client = pki.issue("originate").flags_for("target");
+    let originate = Server::start(&format!(
+        "proxy {LISTEN} --mode originate {client} --target-pin {} --target {}",
+        own.cert,
+        offload.addr()
+    ));
+    let line = format!(
+        "--proxy-admin {} --proxy-admin {} --ca {ca}",
+        originate.admin(),
+        offload.admin()
+    );
+    Findings::of(&line).assert_verdicts(&["FAIL", "PASS", "PASS", "FAIL"]);
+    let policy = pki
+        .folder
+        .write("policy.toml", "require.allow-local-plaintext = true");
+    Findings::of(&format!("{line} --policy {policy}")).assert_verdicts(&["PASS"; 4]);
 }

@@ -1,12 +1,15 @@
 //! Checks a server's certificates. Each check stands alone, so one fault hides no other.
 
+use std::time::Duration;
+
 use certs::{Purpose, Reason, Summary, Trust, date};
 use rustls::pki_types::{CertificateDer, ServerName};
 
-use crate::fact::Check::{Chain, Expiry, Key, Name, Revocation};
 use crate::fact::Outcome::{Fail, Note, Pass};
 use crate::fact::{Fact, Source};
-use crate::report::abridged;
+use crate::policy::Rules;
+use crate::prose::abridged;
+use crate::rule::Rule::{Chain, Expiry, Key, MaxLifetime, Name, Revocation};
 
 const DAY: i64 = 24 * 60 * 60;
 const SOON: i64 = 14 * DAY;
@@ -49,6 +52,13 @@ impl Presented<'_> {
         }
     }
 
+    pub fn uri_name(&self, uri: &str) -> Fact {
+        match self.leaf.names.iter().any(|name| name == uri) {
+            true => Name.probed(Pass, format!("name {uri} verified")),
+            false => Name.probed(Fail, format!("the certificate is not for the name {uri}")),
+        }
+    }
+
     pub fn revocation(&self, with_crls: &Trust) -> Fact {
         let Err(rejection) = with_crls.verify_path(self.chain, Purpose::Server) else {
             return Revocation.probed(Pass, "not revoked");
@@ -68,9 +78,8 @@ impl Presented<'_> {
 }
 
 /// The leaf's dates and key, which a summary is enough to check.
-pub fn leaf(leaf: &Summary, source: Source, now: i64) -> [Fact; 2] {
+pub fn leaf(leaf: &Summary, source: Source, rules: &Rules, now: i64) -> Vec<Fact> {
     let end = date(leaf.not_after);
-    let key = &leaf.key;
     let start = date(leaf.not_before);
     let expiry = match leaf.not_after.saturating_sub(now) {
         ..0 => (Fail, format!("the certificate expired at {end}")),
@@ -78,26 +87,47 @@ pub fn leaf(leaf: &Summary, source: Source, now: i64) -> [Fact; 2] {
         0..SOON => (Note, format!("the certificate expires soon, at {end}")),
         left => (Pass, format!("expires in {} days", left / DAY)),
     };
-    let bits = |family| {
-        key.strip_prefix(family)
-            .and_then(|bits| bits.parse::<u32>().ok())
-    };
-    let is_short = bits("RSA-").is_some_and(|n| n < 2048) || bits("P-").is_some_and(|n| n < 256);
+    let mut facts = vec![Expiry.fact(expiry.0, source, expiry.1), key(leaf, source)];
+    if let Some(max) = rules.max_lifetime {
+        let lifetime = Duration::from_secs(
+            leaf.not_after
+                .saturating_sub(leaf.not_before)
+                .unsigned_abs(),
+        );
+        let [found, allowed] = [lifetime, max].map(Rules::describe_lifetime);
+        facts.push(match lifetime <= max {
+            true => MaxLifetime.fact(Pass, source, format!("a lifetime of {found}")),
+            false => MaxLifetime.fact(
+                Fail,
+                source,
+                format!("the certificate's lifetime is {found}, and the policy allows {allowed}"),
+            ),
+        });
+    }
+    facts
+}
+
+fn key(leaf: &Summary, source: Source) -> Fact {
+    let key = &leaf.key;
+    let is_long_enough = [("RSA-", 2048), ("P-", 256)]
+        .into_iter()
+        .find_map(|(family, min)| Some(key.strip_prefix(family)?.parse::<u32>().ok()? >= min));
+    let has_fixed_size = ["ed25519", "ed448", "ml-dsa"]
+        .iter()
+        .any(|name| key.to_ascii_lowercase().contains(name));
     let signature = leaf.signature.to_ascii_lowercase();
-    let strength = if is_short {
-        (Fail, format!("the {key} key is too short"))
+    if is_long_enough == Some(false) {
+        Key.fact(Fail, source, format!("the {key} key is too short"))
     } else if signature.contains("sha1") || signature.contains("md5") {
-        (
+        Key.fact(
             Fail,
+            source,
             format!("the certificate is signed with {}", leaf.signature),
         )
+    } else if is_long_enough.is_none() && !has_fixed_size {
+        Key.unknown(format!("the strength of a key of type {key} is not known"))
+            .with_fix(Key.fix())
     } else {
-        (Pass, format!("{key} key"))
-    };
-    [(Expiry, expiry), (Key, strength)].map(|(check, (outcome, text))| Fact {
-        check,
-        outcome,
-        source,
-        text,
-    })
+        Key.fact(Pass, source, format!("{key} key"))
+    }
 }

@@ -1,25 +1,77 @@
-//! All that is known of one hop: what its ends report, and what the probes saw.
+//! All that is known of one hop: what its ends report, what the probes saw, and its traffic.
+
+use std::net::SocketAddr;
 
 use certs::Summary;
 use service::hops::Policy;
 
+use crate::capture::Flow;
+use crate::credentials::Credentials;
 use crate::discovery::DiscoveredHop;
+use crate::fact::Fact;
+use crate::policy::Rules;
 use crate::probe::{Clients, ProbeResult};
 
-pub struct HopEvidence {
-    pub hop: DiscoveredHop,
+pub struct HopEvidence<'a> {
+    pub hop: &'a DiscoveredHop,
+    pub rules: &'a Rules,
+    pub credentials: &'a Credentials,
     /// What the probes saw, or why there were none.
     pub probe: Result<ProbeResult, String>,
-    /// The chain that they saw.
-    pub chain: Vec<Summary>,
+    /// One for each chain that they saw.
+    pub chains: Vec<Vec<Summary>>,
+    /// If its name has several addresses, what the probes saw at each.
+    pub by_address: Vec<(SocketAddr, Self)>,
+    pub flows: Vec<&'a Flow>,
+    /// What the hop's impostor found, if it has one.
+    pub impostor: Vec<Fact>,
 }
 
-impl HopEvidence {
-    pub fn new(hop: DiscoveredHop, probe: Result<ProbeResult, String>) -> Self {
-        let presented = probe.iter().flat_map(|probed| &probed.handshake.chain);
+impl<'a> HopEvidence<'a> {
+    /// `rules` and `credentials` apply unless the policy declares the hop.
+    pub fn new(
+        hop: &'a DiscoveredHop,
+        probe: Result<ProbeResult, String>,
+        rules: &'a Rules,
+        credentials: &'a Credentials,
+    ) -> Self {
+        let presented = probe.iter().flat_map(|probed| &probed.chains);
         // Stops at the first unreadable certificate, so that an issuer is never taken for the leaf.
-        let chain = presented.map_while(|der| Summary::of(der).ok()).collect();
-        Self { hop, probe, chain }
+        let chains = presented.map(|chain| {
+            chain
+                .iter()
+                .map_while(|der| Summary::of(der).ok())
+                .collect()
+        });
+        Self {
+            hop,
+            rules: hop
+                .declared
+                .as_ref()
+                .map_or(rules, |declared| &declared.rules),
+            credentials: hop
+                .declared
+                .as_ref()
+                .map_or(credentials, |declared| &declared.credentials),
+            chains: chains.collect(),
+            probe,
+            by_address: Vec::new(),
+            flows: Vec::new(),
+            impostor: Vec::new(),
+        }
+    }
+
+    /// The one that a modern client gets.
+    pub fn chain(&self) -> &[Summary] {
+        self.chains.first().map_or(&[], |chain| chain)
+    }
+
+    /// What the probes saw, if they saw TLS.
+    pub fn tls(&self) -> Option<&ProbeResult> {
+        self.probe
+            .as_ref()
+            .ok()
+            .filter(|probed| probed.speaks_tls())
     }
 
     pub fn clients(&self) -> Option<&Clients> {
@@ -28,5 +80,11 @@ impl HopEvidence {
 
     pub fn listener_policy(&self) -> Option<&Policy> {
         self.hop.listener.as_ref()?.policy.as_ref()
+    }
+
+    pub fn reported_leaf(&self) -> Option<&Summary> {
+        let own = self.listener_policy().and_then(|p| p.certificates.first());
+        let mut dialers = self.hop.dialers.iter();
+        own.or_else(|| dialers.find_map(|dialer| dialer.peer_certificates.first()))
     }
 }

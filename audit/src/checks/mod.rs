@@ -1,214 +1,184 @@
-//! Turns evidence and reports into facts and verdicts. No I/O happens here.
+//! Turns evidence into facts and verdicts. No I/O happens here.
 
+mod algorithms;
+mod certificates;
 mod chain;
+mod clients;
 mod evidence;
+mod hop;
 mod inventory;
+mod join;
+mod observed;
+mod post_quantum;
 mod protocol;
 mod reported;
+mod scope;
+mod waivers;
 
-use std::collections::HashSet;
+use std::net::SocketAddr;
 
-use certs::Summary;
-use service::hops::Transport;
+use crate::capture::{Coverage, Flow};
+use crate::credentials::Credentials;
+use crate::discovery::Discovery;
+use crate::fact::{Fact, Outcome, Verdict};
+use crate::impostor::Finding;
+use crate::policy::Policy;
+use crate::probe::ProbeResult;
+use crate::prose::counted;
+use crate::report::{self, Hop, HopId, Report};
+use crate::rule::Rule::{Capture, UnreadPackets};
+use evidence::HopEvidence;
+use hop::Checker;
+use waivers::Waivers;
 
-use crate::fact::Check::{Chain, ClientCertificate, Passthrough, Reachability, Revocation};
-use crate::fact::Outcome::{Fail, Note, Pass};
-use crate::fact::{Fact, Source, Verdict};
-use crate::options::Credentials;
-use crate::probe::{Admission, Clients, ProbeResult};
-use crate::report::{Accepted, Hop, Report};
-use chain::Presented;
-pub use evidence::HopEvidence;
-use protocol::ClientAuth;
+/// Everything that an audit gathered.
+pub struct Evidence {
+    pub discovery: Discovery,
+    /// One for each hop.
+    pub probes: Vec<Result<ProbeResult, String>>,
+    /// For names with several addresses: the index of the hop, and the probe of each address.
+    pub by_address: Vec<(usize, SocketAddr, Result<ProbeResult, String>)>,
+    pub flows: Vec<Flow>,
+    pub coverage: Option<Coverage>,
+    /// Each with the name of its hop, unless it is that of `--impostor`.
+    pub impostors: Vec<(Option<String>, Finding)>,
+}
 
-pub fn report(
-    all: &[HopEvidence],
-    credentials: &Credentials,
-    mut unchecked: Vec<String>,
-) -> Report {
-    let now = certs::now();
-    let hops: Vec<Hop> = all.iter().map(|e| e.check(all, credentials, now)).collect();
-    if hops.iter().any(|hop| hop.id.to == "Redis") {
-        unchecked.push("the writers' connections to Redis, and those between Redis nodes".into());
+pub fn report(gathered: Evidence, policy: Policy, credentials: &Credentials, now: i64) -> Report {
+    let Evidence {
+        discovery,
+        probes,
+        by_address,
+        mut flows,
+        mut coverage,
+        impostors,
+    } = gathered;
+    let joins = join::hops_of_flows(&discovery.hops, &flows);
+    let probed = discovery.hops.iter().zip(probes);
+    let mut all = Vec::from_iter(
+        probed.map(|(hop, probe)| HopEvidence::new(hop, probe, &policy.rules, credentials)),
+    );
+    for (at, address, probe) in by_address {
+        let evidence = HopEvidence::new(&discovery.hops[at], probe, &policy.rules, credentials);
+        all[at].by_address.push((address, evidence));
     }
-    unchecked.push("each server's other ports, and all but one address of a name".into());
-    unchecked.push(
-        "whether API clients verify the server, and any TLS in front of the first hop".into(),
+    let mut others = Vec::new();
+    for (flow, hops) in flows.iter().zip(&joins) {
+        hops.iter().for_each(|at| all[*at].flows.push(flow));
+        // Where the policy lists hops, only one of those accounts for a flow.
+        let is_covered = hops
+            .iter()
+            .any(|at| all[*at].hop.declared.is_some() || policy.hops.is_empty());
+        if !is_covered && (!flow.background || policy.forbids_background_plaintext) {
+            others.push(flow);
+        }
+    }
+
+    let mut checker = Checker {
+        policy: &policy,
+        waivers: Waivers::new(&policy.waivers, now),
+        has_capture: coverage.is_some(),
+        now,
+    };
+    let mut decision = None;
+    let mut impostor_hop = None;
+    for (name, finding) in impostors {
+        match all
+            .iter_mut()
+            .find(|evidence| name.is_some() && evidence.hop.id.name == name)
+        {
+            Some(evidence) => evidence.impostor = finding.facts,
+            None => {
+                let address = finding.address.to_string();
+                let id = HopId {
+                    number: None,
+                    name: None,
+                    from: "client".into(),
+                    to: "impostor".into(),
+                    address,
+                };
+                impostor_hop = Some(checker.conclude(id, finding.facts, &[finding.address]));
+                decision = Some(finding.decision);
+            }
+        }
+    }
+    let mut hops = Vec::from_iter(all.iter().map(|evidence| checker.known(evidence, &all)));
+    scope::add_hidden_hops(&mut hops, &all, &discovery, &mut checker);
+    hops.extend(impostor_hop);
+    let by_server = others.chunk_by(|a, b| (a.server, a.transport) == (b.server, b.transport));
+    let observed_hops = Vec::from_iter(by_server.map(|flows| checker.observed(flows)));
+
+    let is_judged = !others.is_empty() || joins.iter().any(|hops| !hops.is_empty());
+    let mut facts = Vec::from_iter(
+        coverage
+            .iter()
+            .flat_map(|coverage| capture_facts(coverage, &flows, is_judged)),
     );
-    unchecked.push(
-        "OCSP, certificate transparency, telemetry, data at rest and the care of keys".into(),
+    checker.waivers.apply(&mut facts, None, &[]);
+    let mut warnings = coverage
+        .as_mut()
+        .map(|it| std::mem::take(&mut it.warnings))
+        .unwrap_or_default();
+    warnings.extend(checker.waivers.warnings());
+    let verdicts = hops
+        .iter()
+        .chain(&observed_hops)
+        .map(|hop: &Hop| hop.verdict);
+    let verdict = Verdict::worst(
+        verdicts.chain(
+            facts
+                .iter()
+                .any(Fact::is_finding)
+                .then_some(Verdict::Unknown),
+        ),
     );
+    let inventory = inventory::collect(&all, &others);
+    let unchecked = scope::unchecked(&all, &discovery, &others, coverage.is_some());
+    for (flow, hops) in flows.iter_mut().zip(joins) {
+        flow.hop = hops.first().map(|at| discovery.hops[*at].id.label().into());
+    }
     Report {
-        format: 1,
+        format: report::FORMAT,
         tool: concat!("everyhop ", env!("CARGO_PKG_VERSION")).to_owned(),
         time: certs::date(now),
-        verdict: Verdict::worst(hops.iter().map(|hop| hop.verdict)),
-        inventory: inventory::collect(all, credentials),
+        name: policy.name,
+        command: None,
+        policy: policy.record,
+        verdict,
+        impostor: decision,
+        facts,
+        warnings,
+        changes: None,
         hops,
+        observed_hops,
+        flows,
+        capture: coverage,
+        inventory,
         unchecked,
     }
 }
 
-impl HopEvidence {
-    fn check(&self, all: &[Self], credentials: &Credentials, now: i64) -> Hop {
-        let mut facts = reported::facts(self);
-        match &self.probe {
-            Err(why) => facts.push(Reachability.unknown(why)),
-            Ok(probed) if !probed.speaks_tls() => facts.push(protocol::without_tls(probed)),
-            Ok(probed) => {
-                facts.extend(protocol::encryption(probed));
-                facts.push(protocol::plaintext(&probed.plaintext));
-                facts.extend(protocol::versions(&probed.scans));
-                facts.extend(protocol::suites(&probed.scans));
-                facts.extend(self.certificate_facts(probed, credentials, now));
-                facts.extend(self.client_facts(probed, all, credentials));
-                facts.extend(self.passthrough(all));
-            }
-        }
-        if let (None, Some(leaf)) = (self.chain.first(), self.reported_leaf()) {
-            facts.extend(chain::leaf(leaf, Source::Reported, now));
-        }
-        // Processes that dial the same server mostly report the same.
-        let mut texts = HashSet::new();
-        facts.retain(|fact| texts.insert(fact.text.clone()));
-        facts.sort_by_key(|fact| (fact.outcome, fact.source, fact.check));
-
-        let probed = self.probe.as_ref().ok();
-        let negotiated = probed.and_then(|probed| probed.handshake.negotiated.clone());
-        let scans = probed.iter().flat_map(|probed| &probed.scans);
-        let scans = scans.filter(|scan| !scan.suites.is_empty());
-        let accepted = scans.map(|scan| Accepted {
-            version: scan.version.name(),
-            suites: scan.suites.clone(),
-        });
-        Hop {
-            id: self.hop.id.clone(),
-            verdict: Verdict::of(&facts),
-            post_quantum: negotiated.as_ref().map(certs::Negotiated::is_post_quantum),
-            negotiated,
-            chain: self.chain.clone(),
-            accepted: accepted.collect(),
-            facts,
-        }
+fn capture_facts(coverage: &Coverage, flows: &[Flow], is_judged: bool) -> Vec<Fact> {
+    let mut facts = Vec::from_iter(coverage.faults.iter().map(|fault| Capture.unknown(fault)));
+    let packets = counted(coverage.packets, "packet");
+    if flows.is_empty() {
+        facts.push(Capture.unknown(format!("the capture has no flow, in {packets}")));
+    } else if !is_judged {
+        facts.push(Capture.unknown(format!(
+            "the capture has only DNS, NTP, DHCP, multicast or broadcast, in {packets}"
+        )));
     }
-
-    fn certificate_facts(
-        &self,
-        probed: &ProbeResult,
-        credentials: &Credentials,
-        now: i64,
-    ) -> Vec<Fact> {
-        let (Some(leaf), Ok(server)) = (self.chain.first(), &self.hop.server) else {
-            return vec![Chain.unknown("no certificate could be read")];
-        };
-        let presented = Presented {
-            chain: &probed.handshake.chain,
-            leaf,
-            name: &server.name,
-        };
-        let mut facts = Vec::from(chain::leaf(leaf, Source::Probed, now));
-        facts.push(presented.name(self.hop.is_name_guess));
-        match presented.chain(&credentials.cas) {
-            Ok(fact) => {
-                if let (Some(trust), Pass) = (&credentials.with_crls, fact.outcome) {
-                    facts.push(presented.revocation(trust));
-                }
-                facts.push(fact);
-            }
-            // Without --ca, only the dialers' own reports can verify the chain.
-            Err(untrusted) if credentials.cas.authorities().is_empty() => {
-                facts.push(reported::chain_by_dialers(self, leaf).unwrap_or(untrusted));
-                if credentials.with_crls.is_some() {
-                    facts.push(Revocation.unknown(
-                        "--crl cannot be checked without the CA that signed it; name that with --ca",
-                    ));
-                }
-            }
-            Err(untrusted) => facts.push(untrusted),
-        }
-        let has_tls_dialer = self.hop.dialers.iter().any(|d| d.policy.is_some());
-        if !has_tls_dialer && !facts.iter().any(|fact| fact.check == Revocation) {
-            facts.push(Revocation.unchecked("revocation not checked; see --crl"));
-        }
-        facts
+    for (cause, count) in &coverage.unread_packets {
+        facts.push(UnreadPackets.unknown(format!(
+            "{} could not be judged, for {cause}",
+            counted(*count, "packet")
+        )));
     }
-
-    fn client_facts(
-        &self,
-        probed: &ProbeResult,
-        all: &[Self],
-        credentials: &Credentials,
-    ) -> Vec<Fact> {
-        if probed.handshake.negotiated.is_none() {
-            return Vec::new();
-        }
-        let reported = match self.listener_policy() {
-            Some(policy) if policy.verifies_peer => ClientAuth::Required,
-            _ => ClientAuth::NotRequired,
-        };
-        let identities = credentials.identities.iter();
-        let labels: Vec<_> = identities.map(|own| own.leaf().label()).collect();
-        let mut facts = protocol::clients(probed.clients.as_ref(), reported, &labels);
-        let admits_none = |clients: &Clients| {
-            !clients.given.is_empty() && !clients.given.iter().any(Admission::is_admitted)
-        };
-        if self.hop.dialers.is_empty() && probed.clients.as_ref().is_some_and(admits_none) {
-            facts.push(ClientCertificate.probed(Note, "admits none of the given certificates"));
-        }
-        // In passthrough the first two hops are one session, so they share a client certificate.
-        let is_earlier = |other: &&Self| {
-            let theirs = other.hop.id.number;
-            let ours = self.hop.id.number;
-            theirs.is_some() && theirs < ours && !self.hop.is_passthrough()
-        };
-        for (at, label) in labels.iter().enumerate().filter(|(at, _)| self.admits(*at)) {
-            let other = all.iter().filter(is_earlier).find(|other| other.admits(at));
-            if let Some(number) = other.and_then(|other| other.hop.id.number) {
-                let text = format!("{label} is admitted on both hop {number} and this hop");
-                facts.push(ClientCertificate.probed(Note, text));
-            }
-        }
-        facts
+    if facts.is_empty() {
+        facts.push(Capture.observed(
+            Outcome::Pass,
+            format!("{} in {packets}", counted(flows.len() as u64, "flow")),
+        ));
     }
-
-    /// Whether it requires a client certificate, and admits the one at this index of `--cert`.
-    fn admits(&self, identity: usize) -> bool {
-        self.clients().is_some_and(|clients| {
-            let admission = clients.given.get(identity);
-            !clients.anonymous.is_admitted() && admission.is_some_and(Admission::is_admitted)
-        })
-    }
-
-    /// In passthrough, what a client sees must be a target's own certificate.
-    fn passthrough(&self, all: &[Self]) -> Option<Fact> {
-        let listener = self.hop.listener.as_ref();
-        let route = listener.filter(|route| route.transport == Transport::Passthrough)?;
-        let leaf = self.chain.first()?;
-        let is_target = |Self { hop, .. }: &&Self| {
-            hop.id.number == Some(2) && hop.dialers.iter().any(|d| d.group == route.group)
-        };
-        let targets = || all.iter().filter(is_target);
-        let own = "the certificate is the backend's own";
-        Some(
-            if targets().any(|target| target.chain.first() == Some(leaf)) {
-                Passthrough.probed(Pass, own)
-            } else if targets().any(|target| target.reported_leaf() == Some(leaf)) {
-                Passthrough.reported(Pass, own)
-            } else if targets().count() > 0 && targets().all(|target| !target.chain.is_empty()) {
-                Passthrough.probed(
-                    Fail,
-                    "the certificate is no backend's own, so TLS ends on the way",
-                )
-            } else {
-                Passthrough
-                    .unknown("the backends' own certificates could not all be compared with it")
-            },
-        )
-    }
-
-    fn reported_leaf(&self) -> Option<&Summary> {
-        let own = self.listener_policy().and_then(|p| p.certificates.first());
-        let mut dialers = self.hop.dialers.iter();
-        own.or_else(|| dialers.find_map(|dialer| dialer.peer_certificates.first()))
-    }
+    facts
 }

@@ -1,161 +1,179 @@
-//! Checks what the probes saw of the protocol: encryption, versions, suites and clients.
+//! Checks what the probes saw of the protocol: encryption, plaintext, versions, suites and groups.
 
 use std::collections::BTreeSet;
 
-use crate::fact::Check::{self, ClientCertificate, Encryption, KeyExchange, Suites, Versions};
-use crate::fact::Outcome::{Fail, Note, Pass};
-use crate::probe::{Admission, Clients, Plaintext, ProbeResult, Scan, Version};
-use crate::{crypto_inventory::Strength, fact::Fact};
+use service::hops::Transport;
+
+use super::algorithms;
+use super::evidence::HopEvidence;
+use crate::endpoint::Protocol;
+use crate::fact::Outcome::{Fail, Pass};
+use crate::fact::{Fact, Source};
+use crate::probe::{Answer, ProbeResult, Scan};
+use crate::prose::listed;
+use crate::rule::Rule::{Encryption, KeyExchange, MinTls, Plaintext};
+use crate::tls::Version;
 
 /// For a server that never showed any TLS.
 pub fn without_tls(probe: &ProbeResult) -> Fact {
-    match (&probe.plaintext, &probe.handshake.failure) {
-        (Plaintext::Answered | Plaintext::UseTls(_) | Plaintext::HttpError(_), _) => {
-            Check::Plaintext.probed(Fail, "answers in plaintext, and not in TLS")
-        }
-        (_, Some(failure)) => Encryption.unknown(format!("no TLS was seen: the server {failure}")),
-        (_, None) => Encryption.unknown("no TLS was seen"),
+    if let Some(protocol) = probe.greeting {
+        return Encryption
+            .unknown(format!(
+                "it greets as {protocol} does, which no probe speaks"
+            ))
+            .with_fix("Judge it from a capture, with `probe = false` on its hop.");
     }
-}
-
-pub fn encryption(probe: &ProbeResult) -> Vec<Fact> {
-    let Some(negotiated) = &probe.handshake.negotiated else {
-        let failure = probe.handshake.failure.as_deref().unwrap_or("gave up");
-        return vec![Encryption.unknown(format!("no handshake completed: the server {failure}"))];
-    };
-    let key_exchange = match negotiated.is_post_quantum() {
-        true => KeyExchange.probed(Pass, "post-quantum key exchange"),
-        false => KeyExchange.probed(Note, "the key exchange is not post-quantum"),
-    };
-    vec![Encryption.probed(Pass, "encrypted"), key_exchange]
+    match &probe.handshake.failure {
+        _ if probe.handshake.declined_tls => Plaintext.probed(Fail, "does not offer TLS"),
+        // Its greeting may have been taken for an answer, or its TLS may have failed after STARTTLS.
+        _ if probe.plaintext.is_reply()
+            && (probe.plaintext.is_admitted() || !probe.server.protocol.uses_starttls()) =>
+        {
+            Plaintext.probed(Fail, "answers in plaintext, and not in TLS")
+        }
+        Some(failure) => Encryption.unknown(format!("no TLS was seen: the server {failure}")),
+        None => Encryption.unknown("no TLS was seen"),
+    }
 }
 
 /// For a server that speaks TLS.
-pub fn plaintext(plaintext: &Plaintext) -> Fact {
-    match plaintext {
-        Plaintext::Refused | Plaintext::Dropped => {
-            Check::Plaintext.probed(Pass, "refuses plaintext")
-        }
-        Plaintext::UseTls(status) => {
-            Check::Plaintext.probed(Pass, format!("refuses plaintext, with HTTP {status}"))
-        }
-        Plaintext::HttpError(status) => Check::Plaintext.unknown(format!(
-            "answers plaintext with HTTP {status}, and does not say that it needs TLS"
-        )),
-        Plaintext::Answered => Check::Plaintext.probed(Fail, "also answers in plaintext"),
-        Plaintext::Silent => Check::Plaintext.unknown("neither answered nor refused plaintext"),
-    }
-}
-
-pub fn versions(scans: &[Scan]) -> Vec<Fact> {
-    let mut modern = vec![];
-    let mut obsolete = vec![];
-    let mut refused = vec![];
-    let mut facts = vec![];
-    for scan in scans {
-        let name = scan.version.name();
-        match (scan.suites.is_empty(), scan.version >= Version::Tls12) {
-            (false, true) => modern.push(name),
-            (false, false) => obsolete.push(name),
-            (true, _) if scan.interrupted.is_none() => refused.push(name),
-            (true, _) => {}
-        }
-        if let Some(why) = &scan.interrupted {
-            facts.push(Versions.unknown(format!("the scan of {name} is incomplete: {why}")));
-        }
-    }
-    if modern.is_empty() && obsolete.is_empty() {
-        // A server that drops every hello has not shown that it would drop the old ones.
-        return vec![Versions.unknown("dropped every hello of the scan, of any version")];
-    }
-    for (outcome, verb, names) in [
-        (Fail, "accepts", obsolete),
-        (Pass, "accepts", modern),
-        (Pass, "refuses", refused),
-    ] {
-        if !names.is_empty() {
-            facts.push(Versions.probed(outcome, format!("{verb} {}", listed(&names))));
+pub fn facts(evidence: &HopEvidence, probe: &ProbeResult) -> Vec<Fact> {
+    let mut facts = vec![encryption(probe), plaintext(evidence, probe)];
+    facts.extend(versions(&probe.scans, evidence.rules.min_tls));
+    let suites = probe
+        .scans
+        .iter()
+        .flat_map(|scan| scan.suites.iter().copied());
+    facts.extend(algorithms::suites(&suites.collect(), Source::Probed));
+    let groups = probe
+        .scans
+        .iter()
+        .flat_map(|scan| scan.groups.iter().copied());
+    facts.extend(algorithms::groups(&groups.collect(), Source::Probed));
+    for scan in &probe.scans {
+        if let Some(why) = &scan.groups_interrupted {
+            facts.push(KeyExchange.unknown(format!(
+                "the groups of {} may be incomplete: {why}",
+                scan.version
+            )));
         }
     }
     facts
 }
 
-pub fn suites(scans: &[Scan]) -> Option<Fact> {
-    let mut all = BTreeSet::from_iter(scans.iter().flat_map(|scan| &scan.suites));
-    let worst = all.iter().map(|suite| Strength::of(suite)).max()?;
-    let total = all.len();
-    all.retain(|suite| Strength::of(suite) == worst);
-    let count = all.len();
-    let rating = worst.as_str();
-    let example = all.first()?;
-    let fault = format!("{count} of {total} cipher suites are {rating}, such as {example}");
-    Some(match worst {
-        Strength::Strong => Suites.probed(Pass, format!("all cipher suites are strong ({total})")),
-        Strength::Dated => Suites.probed(Note, fault),
-        Strength::Broken => Suites.probed(Fail, fault),
-    })
+fn encryption(probe: &ProbeResult) -> Fact {
+    if probe.handshake.negotiated.is_some() {
+        return Encryption.probed(Pass, "encrypted");
+    }
+    let failure = probe.handshake.failure.as_deref().unwrap_or("gave up");
+    Encryption.unknown(format!("no handshake completed: the server {failure}"))
 }
 
-/// What a server reports about client certificates.
-#[derive(Clone, Copy, PartialEq)]
-pub enum ClientAuth {
-    Required,
-    NotRequired,
-}
-
-/// `labels` name the identities of `--cert`.
-pub fn clients(clients: Option<&Clients>, reported: ClientAuth, labels: &[&str]) -> Vec<Fact> {
-    let not_enforced = |text: String| match reported {
-        ClientAuth::Required => {
-            ClientCertificate.probed(Fail, format!("{text}, yet reports that it requires one"))
-        }
-        ClientAuth::NotRequired => ClientCertificate.probed(Note, text),
+fn plaintext(evidence: &HopEvidence, probe: &ProbeResult) -> Fact {
+    let server = &probe.server;
+    let login = match server.protocol {
+        Protocol::Postgres | Protocol::Mysql => format!(" for the user {}", server.user()),
+        _ => String::new(),
     };
-    let Some(clients) = clients else {
-        return vec![not_enforced("asks for no client certificate".to_owned())];
-    };
-    let anonymous = &clients.anonymous;
-    let admitted = Admission::is_admitted;
-    // A close without an alert counts as a refusal only if another client got an answer.
-    let refused = |admission: &Admission| match admission {
-        Admission::Closed => clients.given.iter().any(admitted),
-        other => *other == Admission::Refused,
-    };
-    let mut facts =
-        vec![match (anonymous, &clients.untrusted) {
-        (Admission::Admitted { http_status }, _) => {
-            let answer = http_status.map(|status| format!(" (it answered HTTP {status})"));
-            let text = "asks for a client certificate, but completes TLS without one";
-            not_enforced(text.to_owned() + &answer.unwrap_or_default())
+    let in_tls = || probe.clients.iter().flat_map(|clients| clients.all());
+    let gets_further_in_tls = in_tls()
+        .any(|answer| answer.is_admitted() || matches!(answer, Answer::NeedsCertificate(_)));
+    match &probe.plaintext {
+        Answer::Served(_) if server.protocol.uses_starttls() => {
+            let fix = match server.protocol {
+                Protocol::Postgres => {
+                    "Change every `host` line of pg_hba.conf to `hostssl`, those for replication too."
+                }
+                Protocol::Mysql => {
+                    "Set require_secure_transport, and remove any account that has no password."
+                }
+                _ => {
+                    "Require STARTTLS before AUTH and MAIL, as Postfix does with smtpd_tls_security_level = encrypt."
+                }
+            };
+            Plaintext
+                .probed(Fail, "also goes on with a client that does not ask for TLS")
+                .with_fix(fix)
         }
-        (_, untrusted) if refused(anonymous) && refused(untrusted) => ClientCertificate
-            .probed(Pass, "refuses clients without a certificate, or with an untrusted one"),
-        (_, untrusted) if admitted(untrusted) => ClientCertificate
-            .probed(Fail, "requires a client certificate, but admits a self-signed one"),
-        _ if reported == ClientAuth::Required => {
-            ClientCertificate.reported(Pass, "requires a client certificate")
-        }
-        _ => ClientCertificate.unchecked(
-            "asks for a client certificate; give --cert and --key to learn whether it needs one",
+        Answer::Served(_) => Plaintext.probed(Fail, "also answers in plaintext"),
+        Answer::Alert => Plaintext.probed(Pass, "refuses plaintext"),
+        Answer::NeedsTls(how) => Plaintext.probed(Pass, format!("refuses plaintext, with {how}")),
+        Answer::Redirected(status) => Plaintext.probed(
+            Pass,
+            format!("redirects plaintext to HTTPS, with HTTP {status}"),
         ),
-    }];
-    if !admitted(anonymous) {
-        for (label, admission) in labels.iter().zip(&clients.given) {
-            if admitted(admission) {
-                facts.push(ClientCertificate.probed(Pass, format!("admits {label}")));
-            } else if refused(admission) {
-                facts.push(ClientCertificate.probed(Pass, format!("refuses {label}")));
+        // Those are PostgreSQL's and MySQL's refusals of a login.
+        Answer::Denied(how)
+            if ["SQLSTATE 28000", "error 1045"].contains(&how.as_str()) && gets_further_in_tls =>
+        {
+            Plaintext.probed(
+                Pass,
+                format!("refuses plaintext{login}, from the audit's address"),
+            )
+        }
+        Answer::Denied(how) | Answer::NeedsCertificate(how) => {
+            let fact = Plaintext.unknown(format!(
+                "answers plaintext{login} with {how}, and does not say that it needs TLS"
+            ));
+            match server.protocol {
+                Protocol::Postgres => fact.with_fix("Name a user and a database that pg_hba.conf admits from here, as postgres://USER@HOST/DATABASE."),
+                Protocol::Mysql => fact.with_fix("Set require_secure_transport. If the server checks that only after a password, waive the rule and give a capture."),
+                _ => fact.with_fix("Stop serving plaintext on this port."),
             }
         }
+        Answer::Closed if knows_protocol(evidence, probe) => {
+            Plaintext.probed(Pass, "refuses plaintext")
+        }
+        Answer::Closed => Plaintext.unknown(
+            "hangs up on a plaintext request, but was not seen to speak that protocol at all",
+        ),
+        Answer::Silent => Plaintext.unknown("neither answered nor refused plaintext"),
     }
-    facts
 }
 
-fn listed(names: &[&str]) -> String {
-    match names {
-        [rest @ .., last] if !rest.is_empty() => format!("{} and {last}", rest.join(", ")),
-        _ => names.concat(),
+/// Hanging up on a protocol that a server does not speak proves nothing.
+fn knows_protocol(evidence: &HopEvidence, probe: &ProbeResult) -> bool {
+    let listener = evidence.hop.listener.as_ref();
+    let is_reported =
+        listener.is_some_and(|it| matches!(it.transport, Transport::Tls | Transport::Passthrough));
+    let is_alpn_http = probe
+        .handshake
+        .negotiated
+        .as_ref()
+        .is_some_and(|it| it.alpn.is_some());
+    let is_answered = probe
+        .clients
+        .as_ref()
+        .is_some_and(|clients| clients.all().any(Answer::is_reply));
+    // A server that refuses the audit's certificates leaves only the scheme to go by.
+    let is_named = probe.server.protocol != Protocol::Unknown
+        && probe
+            .clients
+            .as_ref()
+            .is_some_and(|clients| clients.anonymous == Answer::Alert);
+    is_reported || is_alpn_http || is_answered || is_named
+}
+
+fn versions(scans: &[Scan], min: Version) -> Vec<Fact> {
+    let (refused, accepted): (Vec<&Scan>, Vec<_>) =
+        scans.iter().partition(|scan| scan.suites.is_empty());
+    if accepted.is_empty() {
+        // A server that drops every hello has not shown that it would drop the old ones.
+        return vec![MinTls.unknown("dropped every hello of the scan, of any version")];
     }
+    let accepted = BTreeSet::from_iter(accepted.iter().map(|scan| scan.version));
+    let mut facts = algorithms::versions(&accepted, min, Source::Probed, "accepts");
+    let refused = refused.iter().filter(|scan| scan.interrupted.is_none());
+    if let names @ [_, ..] = &Vec::from_iter(refused.map(|scan| scan.version))[..] {
+        facts.push(MinTls.probed(Pass, format!("refuses {}", listed(names))));
+    }
+    for scan in scans {
+        if let Some(why) = &scan.interrupted {
+            facts
+                .push(MinTls.unknown(format!("the scan of {} is incomplete: {why}", scan.version)));
+        }
+    }
+    facts
 }
 
 #[cfg(test)]
@@ -164,6 +182,7 @@ mod tests {
 
     use super::*;
     use crate::fact::Verdict;
+    use crate::tls::Suite;
 
     proptest! {
         #![proptest_config(seed::proptest(256))]
@@ -171,10 +190,9 @@ mod tests {
         #[test]
         fn only_a_whole_scan_without_old_versions_passes(accepts: [bool; 5], cut in 0..15usize) {
             let scan = |at: usize| Scan {
-                version: Version::ALL[at],
-                suites: accepts[at].then(|| "suite".to_owned()).into_iter().collect(),
+                suites: accepts[at].then_some(Suite(1)).into_iter().collect(),
                 interrupted: (at == cut).then(|| "late".to_owned()),
-                was_dropped: false,
+                ..Scan::new(Version::ALL[at])
             };
             let expected = match accepts {
                 [_, _, old @ ..] if old.contains(&true) => Verdict::Fail,
@@ -182,30 +200,8 @@ mod tests {
                 _ if cut < 5 => Verdict::Unknown,
                 _ => Verdict::Pass,
             };
-            prop_assert_eq!(Verdict::of(&versions(&[0, 1, 2, 3, 4].map(scan))), expected);
+            let facts = versions(&[0, 1, 2, 3, 4].map(scan), Version::TLS12);
+            prop_assert_eq!(Verdict::of(&facts), expected);
         }
-    }
-
-    #[test]
-    fn a_bare_close_alone_does_not_prove_that_a_certificate_is_required() {
-        let outcome = |given| {
-            let probed = Clients {
-                anonymous: Admission::Closed,
-                untrusted: Admission::Closed,
-                given,
-            };
-            clients(Some(&probed), ClientAuth::NotRequired, &["CN=a"])[0].outcome
-        };
-        assert_eq!(outcome(vec![]), Note);
-        assert_eq!(
-            outcome(vec![Admission::Admitted { http_status: None }]),
-            Pass
-        );
-    }
-
-    #[test]
-    fn a_reported_need_for_client_certificates_must_be_seen() {
-        assert_eq!(clients(None, ClientAuth::Required, &[])[0].outcome, Fail);
-        assert_eq!(clients(None, ClientAuth::NotRequired, &[])[0].outcome, Note);
     }
 }

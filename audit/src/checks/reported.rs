@@ -4,22 +4,22 @@ use certs::Summary;
 use service::hops::{Hop, Policy, Transport};
 
 use super::evidence::HopEvidence;
-use crate::fact::Check::{
-    Chain, ClientCertificate, Encryption, Reachability, Revocation, Verification,
-};
 use crate::fact::Fact;
 use crate::fact::Outcome::{Fail, Note, Pass, Unknown};
-use crate::probe::Admission;
+use crate::rule::Rule::{
+    Chain, ClientCertificate, Encryption, Plaintext, Reachability, Revocation, Verification,
+};
 
 pub fn facts(evidence: &HopEvidence) -> Vec<Fact> {
-    let from = evidence.hop.id.from;
-    let to = evidence.hop.id.to;
+    let from = &evidence.hop.id.from;
+    let to = &evidence.hop.id.to;
     let mut facts = Vec::new();
     for dialer in &evidence.hop.dialers {
         facts.extend(plaintext(dialer, from));
         if let Some(error) = &dialer.error {
             let text = format!("the {from}'s last attempt failed: {error}");
-            facts.push(Reachability.reported(Unknown, text));
+            let fix = "Mend what that error names, and audit again once the hop works.";
+            facts.push(Reachability.reported(Unknown, text).with_fix(fix));
         }
         if let Some(policy) = &dialer.policy {
             facts.extend(verification(evidence, dialer, policy));
@@ -31,17 +31,25 @@ pub fn facts(evidence: &HopEvidence) -> Vec<Fact> {
         let is_stalled = probe.is_ok_and(|probed| probed.handshake.negotiated.is_none());
         if is_stalled && listener.mode.is_some() {
             let text = "a proxy finishes TLS only if it has a working target; see hop 2";
-            facts.push(Encryption.unchecked(text));
+            facts.push(Encryption.reported(Note, text));
         }
         let policy = evidence.listener_policy();
         if let Some(own) = policy.and_then(|p| p.certificates.first())
-            && evidence.chain.first().is_some_and(|probed| probed != own)
+            && !evidence.chains.is_empty()
+            && evidence
+                .chains
+                .iter()
+                .all(|probed| probed.first() != Some(own))
         {
             let text = format!(
                 "the certificate seen is not the one that the {to} reports: it has just been \
                  replaced, or another server answered"
             );
-            facts.push(Chain.unknown(text));
+            facts.push(
+                Chain
+                    .unknown(text)
+                    .with_fix("Run the audit again, at the server's own address."),
+            );
         }
         if let Some(policy) = policy.filter(|p| p.verifies_peer) {
             facts.push(match policy.checks_revocation {
@@ -63,7 +71,7 @@ pub fn chain_by_dialers(evidence: &HopEvidence, leaf: &Summary) -> Option<Fact> 
     };
     let mut dialers = evidence.hop.dialers.iter().filter(has_own_cas).peekable();
     dialers.peek()?;
-    let from = evidence.hop.id.from;
+    let from = &evidence.hop.id.from;
     Some(
         match dialers.any(|dialer| dialer.peer_certificates.first() == Some(leaf)) {
             true => Chain.reported(Pass, format!("chain verified by the {from}")),
@@ -74,6 +82,23 @@ pub fn chain_by_dialers(evidence: &HopEvidence, leaf: &Summary) -> Option<Fact> 
     )
 }
 
+pub fn pinned_by_dialers(evidence: &HopEvidence, leaf: &Summary) -> Fact {
+    let from = &evidence.hop.id.from;
+    let has_pinned = |dialer: &Hop| {
+        let pins = dialer.policy.iter().flat_map(|policy| &policy.authorities);
+        pins.chain(dialer.peer_certificates.first())
+            .any(|known| known == leaf)
+    };
+    match evidence.hop.dialers.iter().all(has_pinned) {
+        true => Chain.reported(Pass, format!("the {from} has pinned the certificate's key")),
+        false => Chain
+            .unknown(format!(
+                "the {from} has not shown that this certificate has a key that it pins"
+            ))
+            .with_fix("Add the certificate to --target-pin, or remove it from the server."),
+    }
+}
+
 fn plaintext(hop: &Hop, who: &str) -> Option<Fact> {
     let text = match (hop.transport, hop.mode.as_deref()) {
         (Transport::Tls | Transport::Passthrough, _) => return None,
@@ -82,13 +107,20 @@ fn plaintext(hop: &Hop, who: &str) -> Option<Fact> {
         (_, Some("passthrough")) => format!("the {who} lets plaintext through (--allow-plaintext)"),
         _ => format!("the {who} uses plaintext"),
     };
-    Some(Encryption.reported(Fail, text))
+    // The JSON has always listed this under `encryption`.
+    Some(Fact {
+        check: Encryption.check(),
+        ..Plaintext.reported(Fail, text)
+    })
 }
 
 fn verification(evidence: &HopEvidence, dialer: &Hop, policy: &Policy) -> Vec<Fact> {
-    let from = evidence.hop.id.from;
+    let from = &evidence.hop.id.from;
     let mut facts = vec![
         match policy.verifies_peer {
+            _ if policy.pinned => {
+                Verification.reported(Pass, format!("the {from} verifies a pinned key"))
+            }
             true => Verification.reported(Pass, format!("the {from} verifies chain and name")),
             false => Verification.reported(Fail, format!("the {from} does not verify its peer")),
         },
@@ -97,8 +129,14 @@ fn verification(evidence: &HopEvidence, dialer: &Hop, policy: &Policy) -> Vec<Fa
             false => Revocation.reported(Note, format!("revocation not checked by the {from}")),
         },
     ];
-    let is_anchor = |ca: &Summary| evidence.chain.iter().any(|link| link.issuer == ca.subject);
-    if let (Some(top), Some(first)) = (evidence.chain.last(), policy.authorities.first())
+    let is_anchor = |ca: &Summary| {
+        evidence
+            .chain()
+            .iter()
+            .any(|link| link.issuer == ca.subject || link.sha256 == ca.sha256)
+    };
+    if let (Some(top), Some(first)) = (evidence.chain().last(), policy.authorities.first())
+        && !policy.pinned
         && !policy.authorities.iter().any(is_anchor)
     {
         let text = format!(
@@ -119,12 +157,5 @@ fn verification(evidence: &HopEvidence, dialer: &Hop, policy: &Policy) -> Vec<Fa
             ),
         },
     );
-    let clients = evidence.clients();
-    if policy.certificates.is_empty()
-        && clients.is_some_and(|probed| probed.anonymous == Admission::Refused)
-    {
-        let text = format!("requires a client certificate, and the {from} presents none");
-        facts.push(ClientCertificate.reported(Fail, text));
-    }
     facts
 }

@@ -3,8 +3,9 @@
 use rustls::pki_types::ServerName;
 use service::hops::{self, Direction, Transport};
 
-use super::hop::{DiscoveredHop, Roles, TO_REDIS};
-use crate::probe::{Protocol, Server};
+use super::hop::{DiscoveredHop, Roles, TO_PROXY, TO_REDIS};
+use crate::endpoint::{Login, Protocol};
+use crate::probe::Server;
 use crate::{admin::Admin, endpoint::Address, options::Audit};
 
 /// One admin endpoint's report, with the options that say how to reach its hops.
@@ -40,8 +41,10 @@ impl AdminReport<'_> {
                     name,
                     protocol: match roles {
                         TO_REDIS => Protocol::Redis,
-                        _ => Protocol::Other,
+                        _ if self.report.role == "backend" => Protocol::Http,
+                        _ => Protocol::Unknown,
                     },
+                    login: Login::default(),
                     send_proxy_header: hop.proxy_protocol,
                     timeout: self.audit.timeout(),
                 });
@@ -51,6 +54,7 @@ impl AdminReport<'_> {
                 };
                 DiscoveredHop {
                     is_name_guess,
+                    address: Some(address),
                     ..DiscoveredHop::new(roles, shown, server)
                 }
             }
@@ -58,16 +62,23 @@ impl AdminReport<'_> {
         match hop.direction {
             Direction::Inbound => {
                 discovered.listener = Some(hop.clone());
+                if roles == TO_PROXY {
+                    discovered.groups.push(hop.group.clone());
+                }
+                discovered.listener_admin = Some(self.admin.address.clone());
                 discovered.owner = Some(self.admin.address.clone());
             }
-            Direction::Outbound => discovered.dialers.push(hop.clone()),
+            Direction::Outbound => {
+                discovered.dialers.push(hop.clone());
+                discovered.dialer_admins.push(self.admin.address.clone());
+            }
         }
         discovered
     }
 
     /// A listener on every interface is taken to be where its admin endpoint is.
     fn address(&self, hop: &hops::Hop) -> Result<Address, String> {
-        if hop.transport == Transport::Unix {
+        if hop.transport == Transport::Unix || hop.address.starts_with("unix:") {
             return Err("a Unix socket is not probed".to_owned());
         }
         let mut address: Address = hop

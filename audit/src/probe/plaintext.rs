@@ -1,85 +1,72 @@
-//! Finds what a server does with a request in the clear.
+//! Finds what a server does with a client that does not use TLS.
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use std::io::{self, ErrorKind};
+
 use tokio::time::timeout;
 
-use super::hello;
-use super::server::{Protocol, Server, http_status};
-
-/// Room for an error page.
-const MAX_REPLY_BYTES: u64 = 4096;
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Plaintext {
-    /// With a TLS alert.
-    Refused,
-    /// It closed without sending anything.
-    Dropped,
-    /// With HTTP 400, 426 or 497, and a text that mentions HTTPS or TLS.
-    UseTls(u16),
-    /// With such a status and no such text, so perhaps for another reason.
-    HttpError(u16),
-    Answered,
-    Silent,
-}
+use super::request::{Answer, Speaker, UNKNOWN_USER, start_postgres};
+use super::server::{Server, mysql_greeting, smtp_extensions};
+use crate::endpoint::Protocol;
+use crate::starttls::mysql::Security;
 
 impl Server {
-    /// A server that accepts both TLS and plaintext may have refused the first request only for
-    /// being HTTP/1.0, or for having no `Host`. This one is an ordinary HTTP/1.1 request.
-    pub(super) async fn plaintext_retry(&self) -> Plaintext {
-        let host = match self.name.to_str() {
-            name if name.contains(':') => format!("[{name}]"),
-            name => name.into_owned(),
-        };
-        let get = format!("GET / HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n");
-        let request = match self.protocol {
-            Protocol::Redis => self.request(),
-            Protocol::Other => get.as_bytes(),
-        };
-        match timeout(self.timeout, self.dial()).await {
-            Ok(Ok(stream)) => self.plaintext(stream, request).await,
-            _ => Plaintext::Silent,
-        }
-    }
-
-    pub(super) async fn plaintext(&self, mut stream: TcpStream, request: &[u8]) -> Plaintext {
-        let mut reply = Vec::new();
-        let exchange = async {
-            stream.write_all(request).await?;
-            let mut stream = stream.take(MAX_REPLY_BYTES);
-            while stream.read_buf(&mut reply).await? > 0 && Plaintext::of(&reply).needs_more() {}
-            std::io::Result::Ok(())
-        };
-        match timeout(self.timeout, exchange).await {
-            Err(_) if reply.is_empty() => Plaintext::Silent,
-            _ => Plaintext::of(&reply),
-        }
-    }
-}
-
-impl Plaintext {
-    fn of(reply: &[u8]) -> Self {
-        match (reply.first(), http_status(reply)) {
-            (None, _) => Self::Dropped,
-            (Some(&hello::ALERT), _) => Self::Refused,
-            (_, Some(http_status @ (400 | 426 | 497))) => {
-                let text = String::from_utf8_lossy(reply);
-                match text.contains("HTTPS") || text.contains("TLS") {
-                    true => Self::UseTls(http_status),
-                    false => Self::HttpError(http_status),
-                }
+    pub(super) async fn plaintext(&self) -> Answer {
+        let answer = self.within_timeout(self.request_in_the_clear()).await;
+        match (self.protocol, &answer) {
+            (Protocol::Postgres, Answer::Denied(_)) => {
+                self.other_postgres_logins().await.unwrap_or(answer)
             }
-            _ => Self::Answered,
+            // A server may redirect its front page, and serve the others.
+            (_, Answer::Redirected(_)) => {
+                let other_page =
+                    async { self.get(&mut self.open().await?, "/everyhop-audit").await };
+                self.within_timeout(other_page).await
+            }
+            _ => answer,
         }
     }
 
-    fn needs_more(&self) -> bool {
-        matches!(self, Self::HttpError(_))
+    async fn request_in_the_clear(&self) -> io::Result<Answer> {
+        let mut stream = self.open().await?;
+        match self.protocol {
+            Protocol::Mysql => drop(mysql_greeting(&mut stream).await?),
+            // It invites a password in the clear.
+            Protocol::Smtp if smtp_extensions(&mut stream).await?.offers("AUTH") => {
+                return Ok(Answer::Served(Speaker::Other));
+            }
+            _ => {}
+        }
+        self.request(&mut stream, Security::Plaintext).await
     }
 
-    /// Whether the server may have had another reason than the lack of TLS.
-    pub(super) fn is_inconclusive(&self) -> bool {
-        self.needs_more() || *self == Self::Dropped
+    /// pg_hba.conf may have other lines for all remaining users, and for replicas.
+    async fn other_postgres_logins(&self) -> Option<Answer> {
+        let [user, (_, database)] = self.postgres_login();
+        for login in [
+            [("user", UNKNOWN_USER), ("database", database)],
+            [user, ("replication", "true")],
+        ] {
+            let start = async { start_postgres(&mut self.open().await?, &login).await };
+            match self.within_timeout(start).await {
+                Answer::Denied(_) | Answer::NeedsTls(_) => {}
+                other => return Some(other),
+            }
+        }
+        None
+    }
+
+    async fn within_timeout(&self, exchange: impl Future<Output = io::Result<Answer>>) -> Answer {
+        match timeout(self.timeout, exchange).await {
+            Ok(Ok(answer)) => answer,
+            Ok(Err(error))
+                if matches!(
+                    error.kind(),
+                    ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof
+                ) =>
+            {
+                Answer::Closed
+            }
+            _ => Answer::Silent,
+        }
     }
 }

@@ -7,6 +7,7 @@
     reason = "a panic is how a target reports a fault"
 )]
 
+mod capture;
 mod hello;
 mod proxy_protocol;
 mod query;
@@ -18,6 +19,7 @@ use std::sync::LazyLock;
 
 static TARGET: LazyLock<fn(&[u8])> =
     LazyLock::new(|| match std::env::var("FUZZ_TARGET").unwrap().as_str() {
+        "capture" => capture::check,
         "hello" => hello::check,
         "proxy-protocol" => proxy_protocol::check,
         "query" => query::check,

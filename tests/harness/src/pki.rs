@@ -106,6 +106,12 @@ impl Pki {
         self.folder.write(file, crl.pem().unwrap())
     }
 
+    /// Writes the CA's private key, and returns its path.
+    pub fn ca_key(&self) -> String {
+        self.folder
+            .write("ca.key", self.issuer.key().serialize_pem())
+    }
+
     pub fn roots(&self) -> RootCertStore {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone()).unwrap();

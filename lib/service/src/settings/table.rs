@@ -17,7 +17,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub(super) fn read(files: &mut Files, path: &Path) -> Result<Self> {
+    pub fn read(files: &mut Files, path: &Path) -> Result<Self> {
         let file = path.display();
         let text = String::from_utf8(files.read(path)?).map_err(|_| {
             anyhow!("{file} is not UTF-8 text, which TOML requires; save it as UTF-8")
@@ -56,6 +56,16 @@ impl Table {
 
     pub fn location(&self) -> &str {
         &self.location
+    }
+
+    /// The table written `[key]`, which is empty if there is none.
+    pub fn table(&self, key: &str) -> Result<Self> {
+        let wrong = || format!("write {key} in {} once, as [{key}]", self.location);
+        let entries = match self.entries.get(key) {
+            Some(value) => value.as_table().with_context(wrong)?.clone(),
+            None => toml::Table::new(),
+        };
+        Self::new(format!("[{key}] of {}", self.location), entries)
     }
 
     /// The tables written `[[key]]`.
@@ -152,7 +162,7 @@ impl Table {
     }
 
     /// The key's value, or each value of its list, as it would be typed after the flag.
-    pub(super) fn values(&self, key: &str) -> Option<Result<Vec<String>>> {
+    pub fn values(&self, key: &str) -> Option<Result<Vec<String>>> {
         let text = |value: &Value| match value {
             Value::String(text) => Ok(text.clone()),
             Value::Array(_) | Value::Table(_) => Err(anyhow!(

@@ -1,0 +1,129 @@
+//! Checks every certificate that a hop's server has.
+
+use certs::Summary;
+use service::hops::Transport;
+
+use super::chain::{self, Presented};
+use super::evidence::HopEvidence;
+use super::reported;
+use crate::fact::Outcome::{Fail, Pass};
+use crate::fact::{Fact, Source};
+use crate::probe::ProbeResult;
+use crate::rule::Rule::{Chain, Encryption, Passthrough, Revocation};
+
+pub fn facts(evidence: &HopEvidence, probe: &ProbeResult, now: i64) -> Vec<Fact> {
+    let mut facts = Vec::new();
+    for (at, (chain, summaries)) in probe.chains.iter().zip(&evidence.chains).enumerate() {
+        let Some(leaf) = summaries.first() else {
+            facts.push(Chain.unknown("a certificate could not be read"));
+            continue;
+        };
+        let mut own = of_chain(
+            evidence,
+            &Presented {
+                chain,
+                leaf,
+                name: &probe.server.name,
+            },
+            now,
+        );
+        if at > 0 {
+            own = about_another(own, leaf);
+        }
+        facts.extend(own);
+    }
+    if probe.chains.is_empty() {
+        facts.push(
+            Chain
+                .unknown("no certificate could be read")
+                .with_fix(Encryption.fix_if_unknown()),
+        );
+    } else if let Some(why) = &probe.chains_interrupted {
+        facts.push(
+            Chain
+                .unknown(format!("it may have further certificates: {why}"))
+                .with_fix(Encryption.fix_if_unknown()),
+        );
+    }
+    facts
+}
+
+fn of_chain(evidence: &HopEvidence, presented: &Presented, now: i64) -> Vec<Fact> {
+    let credentials = evidence.credentials;
+    let mut facts = chain::leaf(presented.leaf, Source::Probed, evidence.rules, now);
+    if evidence.hop.is_pinned() {
+        facts.push(reported::pinned_by_dialers(evidence, presented.leaf));
+        return facts;
+    }
+    facts.push(match evidence.hop.uri_name() {
+        Some(uri) => presented.uri_name(uri),
+        None => presented.name(evidence.hop.is_name_guess),
+    });
+    match presented.chain(&credentials.cas) {
+        Ok(fact) => {
+            if let (Some(trust), Pass) = (&credentials.with_crls, fact.outcome) {
+                facts.push(presented.revocation(trust));
+            }
+            facts.push(fact);
+        }
+        // Without --ca, only the dialers' own reports can verify the chain.
+        Err(untrusted) if credentials.cas.authorities().is_empty() => {
+            facts.push(reported::chain_by_dialers(evidence, presented.leaf).unwrap_or(untrusted));
+            if credentials.with_crls.is_some() {
+                facts.push(Revocation.unknown(
+                    "--crl cannot be checked without the CA that signed it; name that with --ca",
+                ));
+            }
+        }
+        Err(untrusted) => facts.push(untrusted),
+    }
+    facts
+}
+
+/// Says which certificate each finding is about, and sums up one that has none.
+fn about_another(mut facts: Vec<Fact>, leaf: &Summary) -> Vec<Fact> {
+    facts.retain(|fact| fact.outcome != Pass);
+    for fact in &mut facts {
+        fact.text += &format!(
+            " (its other certificate, {} with serial {})",
+            leaf.key, leaf.serial
+        );
+    }
+    if !facts.iter().any(Fact::is_finding) {
+        facts.push(Chain.probed(
+            Pass,
+            format!("its other certificate, {}, is sound too", leaf.key),
+        ));
+    }
+    facts
+}
+
+/// In passthrough, what a client sees must be a target's own certificate.
+pub fn passthrough(evidence: &HopEvidence, all: &[HopEvidence]) -> Option<Fact> {
+    let listener = evidence
+        .hop
+        .listener
+        .as_ref()
+        .filter(|_| evidence.hop.id.number == Some(1));
+    listener.filter(|route| route.transport == Transport::Passthrough)?;
+    let leaf = evidence.chain().first()?;
+    let targets = || {
+        all.iter()
+            .filter(|target| evidence.hop.leads_to(target.hop))
+    };
+    let own = "the certificate is the backend's own";
+    Some(
+        if targets().any(|target| target.chain().first() == Some(leaf)) {
+            Passthrough.probed(Pass, own)
+        } else if targets().any(|target| target.reported_leaf() == Some(leaf)) {
+            Passthrough.reported(Pass, own)
+        } else if targets().count() > 0 && targets().all(|target| !target.chain().is_empty()) {
+            Passthrough.probed(
+                Fail,
+                "the certificate is no backend's own, so TLS ends on the way",
+            )
+        } else {
+            Passthrough.unknown("the backends' own certificates could not all be compared with it")
+        },
+    )
+}

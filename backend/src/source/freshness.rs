@@ -16,7 +16,7 @@ use service::metrics::gauges;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::sleep;
 
-use super::Source;
+use super::file::InventoryFile;
 use crate::store::redis::Deployment;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
@@ -34,18 +34,19 @@ thread_local! {
     static WATCHER: RefCell<Option<JoinHandle<()>>> = const { RefCell::new(None) };
 }
 
-/// Keeps the metrics current, in place of those of any earlier source. Call it on the main thread.
-pub fn watch(source: &Source) {
-    let watcher = match source {
-        Source::Redis(deployment) => spawn_local(watch_redis(deployment.clone())),
-        Source::Embedded(file) => {
-            let stocked = file
-                .catalogue
-                .skus()
-                .filter(|sku| sku.records().next().is_some());
-            spawn_local(watch_file(file.modified, stocked.count() * View::ALL.len()))
-        }
-    };
+/// Keeps the metrics current for a file. Call it on the main thread.
+pub fn of_file(file: &InventoryFile) {
+    let stocked = (file.catalogue.skus()).filter(|sku| sku.records().next().is_some());
+    replace_watcher(watch_file(file.modified, stocked.count() * View::ALL.len()));
+}
+
+/// The same for Redis.
+pub fn of_redis(deployment: Arc<Deployment>) {
+    replace_watcher(watch_redis(deployment));
+}
+
+fn replace_watcher(watching: impl Future<Output = ()> + 'static) {
+    let watcher = spawn_local(watching);
     if let Some(earlier) = WATCHER.replace(Some(watcher)) {
         earlier.abort();
     }

@@ -164,10 +164,15 @@ impl Source {
 
     /// Call it once, on the main thread.
     pub fn start(&self, workers: usize) {
-        freshness::watch(self);
         match self {
-            Self::Embedded(file) => file.start(),
-            Self::Redis(deployment) => deployment.start(workers),
+            Self::Embedded(file) => {
+                file.start();
+                freshness::of_file(file);
+            }
+            Self::Redis(deployment) => {
+                deployment.start(workers);
+                freshness::of_redis(deployment.clone());
+            }
         }
     }
 

@@ -3,10 +3,14 @@
 use std::pin::Pin;
 use std::task::Context;
 
-use service::memory::{Account, SocketQueues, UNCOUNTED_BYTES};
+use service::memory::{self, Account, SocketQueues, UNCOUNTED_BYTES};
 use transport::Stream;
 
 use crate::outcome::{Outcome, Side};
+
+/// While memory is plentiful, this much may be queued unmeasured. Counting each 60 KB answer while it
+/// is in flight would cost a twentieth of relaying it.
+const MAX_UNCOUNTED_BYTES: usize = 128 << 10;
 
 /// A connection whose peers keep up has no account, and so costs no memory here.
 #[derive(Default)]
@@ -27,7 +31,7 @@ impl Queues {
     pub(crate) fn on_forwarded(&mut self, source: Side, count: usize, from: &Stream, to: &Stream) {
         let bytes = match count {
             // What the source sends next will queue in the kernel, with no event.
-            _ if to.is_blocked() => count.max(UNCOUNTED_BYTES),
+            _ if to.is_blocked() => count.max(MAX_UNCOUNTED_BYTES),
             0 => from.buffered(),
             _ => count,
         };
@@ -44,12 +48,14 @@ impl Queues {
     ) -> Result<(), Outcome> {
         let paths = [(client, target), (target, client)];
         if self.counted.is_none() {
+            let uncounted = (memory::spare() / 4096).clamp(UNCOUNTED_BYTES, MAX_UNCOUNTED_BYTES);
             for (unmeasured, (source, stream)) in self.unmeasured.iter_mut().zip(paths) {
-                if *unmeasured as usize >= UNCOUNTED_BYTES {
-                    match stream.unacked() + source.buffered() {
-                        ..UNCOUNTED_BYTES => *unmeasured = 0,
-                        _ => _ = self.counted.get_or_insert_with(Counted::open),
-                    }
+                if (*unmeasured as usize) < uncounted {
+                    continue;
+                } else if stream.is_blocked() || stream.unacked() + source.buffered() >= uncounted {
+                    self.counted.get_or_insert_with(Counted::open);
+                } else {
+                    *unmeasured = 0;
                 }
             }
         }

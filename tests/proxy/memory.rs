@@ -101,7 +101,7 @@ fn receive_buffers_bound_what_both_peers_can_queue_while_the_proxy_does_not_run(
 fn an_answer_that_is_still_queued_at_a_clean_end_stays_counted_and_arrives_whole() {
     let rig = Rig::new(Mode::Offload);
     let target = rig.target(script);
-    let proxy = rig.proxy(target.addr(), "");
+    let proxy = rig.proxy(target.addr(), "--buffer-size 16MiB");
     let socket = connect_from([127, 0, 0, 1], &proxy);
     SockRef::from(&socket).set_recv_buffer_size(4096).unwrap();
     let mut client = rig.client().handshake(socket).unwrap();

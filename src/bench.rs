@@ -1,24 +1,25 @@
-//! `everyhop bench`: what double TLS costs, or how deployments compare.
+//! `everyhop bench`: what double TLS costs, or how deployments or saved runs compare.
 
-use std::io::Write;
+mod output;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use bench::options::Options;
-use bench::{Bench, ShutdownSignals, export};
+use anyhow::{Result, anyhow};
+use bench::options::{Options, percentage};
+use bench::regression::{Outcome, Regressions};
+use bench::report::Report;
+use bench::{Bench, ShutdownSignals, saved};
+
+use output::Output;
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Args {
-    /// Print the results as JSON
-    #[arg(long)]
-    json: bool,
-    /// Also write a report with charts, as one file
-    #[arg(long, value_name = "FILE", value_parser = output)]
-    html: Option<PathBuf>,
-    /// Also write the first workload's chart
-    #[arg(long, value_name = "FILE", value_parser = output)]
-    svg: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    output: Output,
     /// Be the child process that cleans up after a run
     #[arg(long, hide = true, exclusive = true)]
     reaper: bool,
@@ -26,45 +27,67 @@ pub struct Args {
     options: Options,
 }
 
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Compare two saved runs, and exit 1 on a regression; or show one
+    Compare(Compare),
+}
+
+#[derive(clap::Args)]
+struct Compare {
+    /// The output of `everyhop bench --json`
+    #[arg(value_name = "OLD.json")]
+    old: PathBuf,
+    /// A later run with the same flags. Without it, OLD.json is shown
+    #[arg(value_name = "NEW.json", conflicts_with_all = ["svg", "verbose"])]
+    new: Option<PathBuf>,
+    /// How much worse a figure may be [default: 10%]
+    #[arg(long, value_name = "PERCENT", value_parser = percentage, requires = "new")]
+    max_regression: Option<f64>,
+    #[command(flatten)]
+    output: Output,
+}
+
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> Result<ExitCode> {
     if args.reaper {
         return bench::reaper().map(|()| ExitCode::SUCCESS);
     }
-    let benchmark = async { Bench::start(args.options, None).await?.measure().await };
-    let report = ShutdownSignals::listen()?
-        .cancel_on_signal(benchmark)
-        .await?;
-
-    let text = if args.json {
-        serde_json::to_string_pretty(&report)?
-    } else {
-        export::full(&report)
-    };
-    let printed = writeln!(std::io::stdout(), "{text}");
-    for (file, contents) in [
-        (args.html, export::html(&report)),
-        (args.svg, export::svg(&report)),
-    ] {
-        if let Some(file) = file {
-            std::fs::write(&file, contents)
-                .with_context(|| format!("cannot write {}", file.display()))?;
+    let has_failed = match args.command {
+        Some(Command::Compare(args)) => compare(args)?,
+        None => {
+            args.output.validate().map_err(service::usage)?;
+            let benchmark = async { Bench::start(args.options, None).await?.measure().await };
+            let report = ShutdownSignals::listen()?
+                .cancel_on_signal(benchmark)
+                .await?;
+            show(&report, &args.output)?
         }
-    }
-    printed?;
-    Ok(if report.has_failed() {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    })
+    };
+    Ok(ExitCode::from(u8::from(has_failed)))
 }
 
-/// Refuses a mistyped path now, and not after minutes of measuring.
-fn output(text: &str) -> Result<PathBuf, String> {
-    let file = std::path::absolute(text).map_err(|error| error.to_string())?;
-    match file.parent() {
-        _ if file.is_dir() => Err("that is a folder; name a file".into()),
-        Some(folder) if !folder.is_dir() => Err(format!("there is no folder {}", folder.display())),
-        _ => Ok(file),
+/// Returns whether the run failed.
+fn show(report: &Report, output: &Output) -> Result<bool> {
+    output.write_report(report)?;
+    Ok(report.has_failed())
+}
+
+/// Returns whether a figure regressed, or the later run failed.
+fn compare(args: Compare) -> Result<bool> {
+    args.output.validate().map_err(service::usage)?;
+    let old = saved::open(&args.old)?;
+    let Some(new) = args.new else {
+        return show(&old, &args.output);
+    };
+    let new = saved::open(&new)?;
+    let found = Regressions::between(&old, &new, args.max_regression.unwrap_or(0.1));
+    let found = found.map_err(service::usage)?;
+    args.output.write_regressions(&found)?;
+    match found.count(Outcome::Regression) {
+        0 if new.has_failed() => Err(anyhow!(
+            "the new run failed, for a candidate that the old one lacks"
+        )),
+        regressions => Ok(regressions > 0),
     }
 }

@@ -4,18 +4,19 @@ mod inventory;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use audit::{Audit, Verdict};
-use bench::options::{LoadOptions, Options, StackOptions};
+use bench::export::{self, Layout};
+use bench::options::{Options, StackOptions};
 use bench::stack::{self, Deployment, Stack};
-use bench::workload::{self, Handshake, Mode};
-use bench::{Bench, ShutdownSignals, export};
+use bench::workload::{self, Mode};
+use bench::{Bench, ShutdownSignals};
 use certs::printable;
 use serde_json::value::RawValue;
 
 const RECORDS_SHOWN: usize = 4;
+const MODES: [Mode; 3] = [Mode::Passthrough, Mode::Offload, Mode::Reencrypt];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,20 +30,13 @@ pub struct Args {
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> Result<ExitCode> {
     let catalogue = args.inventory.read()?;
-    let load = LoadOptions {
-        handshakes: vec![Handshake::KeepAlive, Handshake::Full],
-        duration: Some(Duration::from_secs(1)),
-        rounds: Some(20),
-        ..LoadOptions::default()
-    };
     let stack_options = StackOptions {
-        modes: vec![Mode::Passthrough, Mode::Offload, Mode::Reencrypt],
+        modes: MODES.into(),
         ..StackOptions::default()
     };
     let options = Options {
         stack: stack_options,
-        load,
-        time_limit: Some(Duration::from_secs(20)),
+        is_demo: true,
         ..Options::default()
     };
     let mut signals = ShutdownSignals::listen()?;
@@ -51,14 +45,19 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         .await?;
     signals.cancel_on_signal(show(&mut bench)).await?;
     if args.keep_running {
-        writeln!(stdout(), "\n{}", usage_hints(stack(&bench)?)?)?;
+        let mut deployments = Vec::new();
+        for mode in MODES {
+            deployments.push(signals.cancel_on_signal(bench.deploy(mode)).await?);
+        }
+        writeln!(stdout(), "\n{}", usage_hints(bench.stack()?, &deployments)?)?;
         signals.wait().await;
     }
     Ok(ExitCode::SUCCESS)
 }
 
 async fn show(bench: &mut Bench) -> Result<()> {
-    let stack = stack(bench)?;
+    let stack = bench.stack()?;
+    let reencrypt = bench.deploy(Mode::Reencrypt).await?;
 
     let mut out = stdout();
     let store = &stack.store;
@@ -70,10 +69,11 @@ async fn show(bench: &mut Bench) -> Result<()> {
     writeln!(out, "  client ──TLS──▶ proxy ──TLS──▶ backend{last_hop}\n")?;
 
     let path = example_path(stack);
-    let answer = stack.get(reencrypt(stack)?, &path).await?;
+    let answer = stack.get(&reencrypt, &path).await?;
     writeln!(out, "GET {path}\n{}\n", excerpt(&answer)?)?;
 
-    let audit = audit(stack)?.run().await?;
+    let audit = audit(stack, &reencrypt)?.run().await?;
+    drop(reencrypt);
     let summary = indented(&audit.summary());
     writeln!(out, "What each hop negotiated, and its audit:\n{summary}")?;
 
@@ -82,17 +82,20 @@ async fn show(bench: &mut Bench) -> Result<()> {
         "\nWhat the second layer of TLS costs (`everyhop bench` measures more, and for longer):\n"
     )?;
     let report = bench.measure().await?;
-    writeln!(out, "{}", export::brief(&report))?;
+    let layout = Layout {
+        conclusion_first: false,
+        verbose: false,
+    };
+    write!(out, "{}", export::document(&report, layout).terminal())?;
     ensure!(
         audit.verdict == Verdict::Pass,
         "the stack did not pass its own audit"
     );
-    ensure!(!report.has_failed(), "a mode answered no request");
+    ensure!(
+        !report.has_failed(),
+        "a mode failed over 1% of its requests"
+    );
     Ok(())
-}
-
-fn stack(bench: &Bench) -> Result<&Stack> {
-    bench.stack.as_ref().context("no stack was started")
 }
 
 fn example_path(stack: &Stack) -> String {
@@ -120,29 +123,23 @@ fn indented(text: &str) -> String {
         .join("\n")
 }
 
-/// The servers of `reencrypt` mode.
-fn reencrypt(stack: &Stack) -> Result<&Deployment> {
-    let mut deployments = stack.deployments.iter();
-    deployments
-        .find(|deployment| deployment.mode == Mode::Reencrypt)
-        .context("no proxy was started")
-}
-
-/// The admin URLs of that proxy and its backend.
-fn admins(stack: &Stack) -> Result<[String; 2]> {
-    let Deployment { proxy, backend, .. } = reencrypt(stack)?;
-    let both = proxy
-        .as_ref()
-        .and_then(|proxy| proxy.admin)
-        .zip(backend.admin);
+/// The admin URLs of a proxy and its backend.
+fn admins(deployment: &Deployment) -> Result<[String; 2]> {
+    let proxy = deployment.proxies.first().and_then(|proxy| proxy.admin);
+    let both = proxy.zip(
+        deployment
+            .backend
+            .as_ref()
+            .and_then(|backend| backend.admin),
+    );
     Ok(
         <[_; 2]>::from(both.context("a server has no admin endpoint")?)
             .map(|address| format!("http://{address}")),
     )
 }
 
-fn audit(stack: &Stack) -> Result<Audit> {
-    let [proxy, backend] = admins(stack)?;
+fn audit(stack: &Stack, deployment: &Deployment) -> Result<Audit> {
+    let [proxy, backend] = admins(deployment)?;
     Ok(Audit {
         proxy_admins: vec![proxy.parse()?],
         backend_admins: vec![backend.parse()?],
@@ -151,19 +148,20 @@ fn audit(stack: &Stack) -> Result<Audit> {
     })
 }
 
-fn usage_hints(stack: &Stack) -> Result<String> {
+/// `deployments` has one for each of `MODES`.
+fn usage_hints(stack: &Stack, deployments: &[Deployment]) -> Result<String> {
     let ca = stack.certs.ca().display().to_string();
     let ca = shlex::try_quote(&ca)?;
     let mut lines = Vec::new();
-    for deployment in &stack.deployments {
-        lines.push(format!("# {}", workload::name(&deployment.mode)));
+    for (mode, deployment) in MODES.iter().zip(deployments) {
+        lines.push(format!("# {}", workload::name(mode)));
         lines.push(format!(
             "curl --cacert {ca} 'https://{}{}'",
-            deployment.address(),
+            deployment.address,
             example_path(stack)
         ));
     }
-    let [proxy, backend] = admins(stack)?;
+    let [proxy, backend] = admins(deployments.last().context("no proxy was started")?)?;
     let program = std::env::args_os().next().unwrap_or_default();
     lines.extend([
         "# the re-encrypting proxy's hops and metrics, and the full audit".into(),

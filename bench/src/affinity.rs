@@ -5,10 +5,10 @@
 
 use std::io;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// An empty set leaves that process to the scheduler.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Affinity {
     pub load_generator: Vec<usize>,
     pub proxy: Vec<usize>,
@@ -40,6 +40,24 @@ impl Affinity {
             },
             _ => Self::default(),
         }
+    }
+
+    /// As `among`, but the proxy never shares its CPUs. None if that leaves none for the rest.
+    pub(crate) fn with_proxy_alone(
+        cpus: &[usize],
+        load_threads: usize,
+        threads: usize,
+    ) -> Option<Self> {
+        if cpus.len() > load_threads + 2 * threads {
+            return Some(Self::among(cpus, load_threads, threads));
+        }
+        let (proxy, rest) = cpus.split_at_checked(threads)?;
+        (!rest.is_empty()).then(|| Self {
+            load_generator: rest.into(),
+            proxy: proxy.into(),
+            backend: rest.into(),
+            redis: rest.into(),
+        })
     }
 }
 
@@ -100,5 +118,15 @@ mod tests {
         assert_eq!(sets(&[0, 1, 2, 3], 2), [[0, 1], [0, 1], [2, 3], [2, 3]]);
         assert_eq!(Affinity::among(&[0, 1], 1, 2), Affinity::default());
         assert_eq!(Affinity::among(&[0], 1, 1), Affinity::default());
+    }
+
+    #[test]
+    fn a_chain_of_proxies_has_its_cpu_to_itself() {
+        let affinity = Affinity::with_proxy_alone(&[0, 1], 1, 1).unwrap();
+        assert_eq!(
+            [affinity.proxy, affinity.load_generator, affinity.backend],
+            [[0], [1], [1]]
+        );
+        assert_eq!(Affinity::with_proxy_alone(&[0], 1, 1), None);
     }
 }

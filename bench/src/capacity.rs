@@ -1,7 +1,6 @@
 //! `--find-knee`: finds the highest rate that a candidate sustains, by doubling and then bisecting.
 
-use crate::report::{Capacity, Limit, Stats, Step};
-use crate::warnings::SATURATED;
+use crate::report::{Capacity, Limit, SATURATED, Stats, Step};
 
 /// A rate fails when p95 is this many times its best, and at least `MIN_P95_RISE_MS` above it.
 const MAX_P95_FACTOR: f64 = 3.0;

@@ -1,105 +1,254 @@
 //! The result in plain words.
 
-use crate::export::number;
-use crate::report::{Comparison, Measure, Report};
-use crate::workload::{Mode, name};
+use crate::report::{
+    Comparison, Decision, Difference, LeverEffect, Measure, Measurement, Report, Verdict,
+    WorkloadSettings,
+};
+use crate::wording::{self, number};
 
+const THROUGHPUT: &str = "requests a second";
+
+/// Its paragraphs are separated by an empty line.
 pub fn of(report: &Report) -> String {
-    let sentences = if report.capacities.is_empty() {
-        differences(report)
-    } else {
-        capacities(report)
-    };
-    sentences.join(" ")
-}
-
-/// About the first workload, which is the typical one unless flags say otherwise.
-fn differences(report: &Report) -> Vec<String> {
-    let Some(first) = report.results.first() else {
-        return Vec::new();
-    };
-    let mut comparisons = report.comparisons_of(&first.workload);
-    comparisons.retain(|c| !c.control && !c.differences.is_empty());
-    let is_double_against_single = |comparison: &Comparison| {
-        report.settings.stack.is_some()
-            && comparison.label == name(&Mode::Reencrypt)
-            && [name(&Mode::Passthrough), name(&Mode::Offload)].contains(&comparison.against)
-    };
-    let cores_at = report.settings.cores_at;
-    let mut sentences: Vec<_> = comparisons
-        .iter()
-        .filter(|c| is_double_against_single(c))
-        .map(|c| sentence(c, "double TLS", cores_at))
-        .collect();
-    if sentences.is_empty() {
-        sentences.extend(comparisons.iter().map(|c| sentence(c, &c.label, cores_at)));
-    }
-    if sentences.is_empty() {
-        sentences.extend(report.results_of(&first.workload).iter().map(|result| {
-            match result.stats.p50_ms {
-                Some(median) => format!(
-                    "{} answered {} requests a second, with a median latency of {} ms.",
-                    result.label,
-                    number(result.stats.requests_per_second),
-                    number(median)
-                ),
-                None => format!("No request to {} succeeded.", result.label),
-            }
-        }));
-    }
-    sentences.push(format!("(Workload: {}.)", first.workload));
-    sentences
-}
-
-fn sentence(comparison: &Comparison, subject: &str, cores_at: f64) -> String {
-    let mut clauses = Vec::new();
-    let mut unchanged = Vec::new();
-    for (measure, unit, what) in [
-        (Measure::TotalCpuUs, "µs", "CPU per request"),
-        (Measure::P50Ms, "ms", "median latency"),
-    ] {
-        let Some(difference) = comparison.differences.get(&measure) else {
-            continue;
-        };
-        if !difference.distinguishable {
-            unchanged.push(what);
-            continue;
-        }
-        let change = difference.change;
-        let verb = if change > 0.0 { "adds" } else { "saves" };
-        let size = change.abs();
-        let repeated = clauses
-            .first()
-            .is_some_and(|first: &String| first.starts_with(verb));
-        let mut share = format!("{:.0}%", size / difference.base * 100.0);
-        if measure == Measure::TotalCpuUs {
-            share += &format!(
-                ", or {} cores at {} requests a second",
-                number(size * cores_at / 1e6),
-                number(cores_at)
+    let mut paragraphs = vec![failures(report), capacities(report)];
+    match (&report.decision, report.main_workload()) {
+        (Some(decision), Some(workload)) => paragraphs.extend(priced(report, decision, workload)),
+        (None, Some(first)) => {
+            // A sweep is summed up by its two ends.
+            let mut same = report
+                .workloads
+                .iter()
+                .filter(|other| other.traffic == first.traffic);
+            let last = same.next_back().filter(|last| last.sweep_value.is_some());
+            paragraphs.extend(
+                [first]
+                    .into_iter()
+                    .chain(last)
+                    .map(|workload| unpriced(report, workload)),
             );
         }
-        let amount = format!("{} {unit} of {what} ({share})", number(size));
-        clauses.push(if repeated {
-            amount
-        } else {
-            format!("{verb} {amount}")
-        });
+        (_, None) => {}
     }
-    clauses.extend((!unchanged.is_empty()).then(|| {
+    paragraphs.retain(|paragraph| !paragraph.is_empty());
+    paragraphs.join("\n\n")
+}
+
+/// Each failed candidate, in its worst workload.
+fn failures(report: &Report) -> String {
+    let mut failed: Vec<_> = report
+        .results
+        .iter()
+        .chain(&report.controls)
+        .filter(|r| r.stats.has_failed())
+        .collect();
+    let share = |result: &Measurement| result.stats.error_percent().unwrap_or(100.0);
+    failed.sort_by(|a, b| a.label.cmp(&b.label).then(share(b).total_cmp(&share(a))));
+    failed.dedup_by_key(|result| &result.label);
+    let each = failed.iter().map(|result| {
+        let all = result.stats.requests + result.stats.errors;
         format!(
-            "makes no distinguishable difference to {}",
-            unchanged.join(" or ")
+            "{} failed {} of {} requests",
+            result.label,
+            number(result.stats.errors as f64),
+            number(all as f64)
         )
-    }));
-    format!(
-        "Against {}, {subject} {}.",
-        comparison.against,
-        clauses.join(" and ")
+    });
+    match each.collect::<Vec<_>>().join("; ") {
+        list if list.is_empty() => list,
+        list => format!("The run failed: {list}. The limit is 1%."),
+    }
+}
+
+fn priced(report: &Report, decision: &Decision, workload: &WorkloadSettings) -> Vec<String> {
+    let mut paragraphs = vec![format!("Measured: {}.", wording::workload(workload))];
+    if !decision.unsound.is_empty() {
+        paragraphs.push(format!(
+            "No cost is given for {}, which did not serve that rate.",
+            decision.unsound.join(", ")
+        ));
+    }
+    for cost in &decision.costs {
+        let Some(comparison) = report.comparison(&workload.name, &cost.label, &cost.against) else {
+            continue;
+        };
+        let mut figures = latencies(comparison);
+        figures.extend(cost.cores.map(|cores| (cores, "cores")));
+        let mut text = sentences(report, comparison, &figures);
+        if let Some(money) = cost.money_a_month {
+            text += &format!(
+                " At {} a core-hour, that is {} a month.",
+                decision.core_price,
+                wording::change(&money)
+            );
+        }
+        paragraphs.push(text);
+    }
+    if report.comparisons.is_empty() {
+        paragraphs.push(alone(report, workload));
+    }
+    paragraphs.push(levers(decision));
+    paragraphs
+}
+
+/// No latency is quoted from a closed loop, where it is mostly the queue.
+fn unpriced(report: &Report, workload: &WorkloadSettings) -> String {
+    let mut comparisons = report.comparisons_of(&workload.name);
+    let has_double_tls = comparisons.iter().any(|c| c.double_tls);
+    comparisons.retain(|c| !c.control && c.double_tls == has_double_tls);
+    let mut all = vec![format!("Measured: {}.", wording::workload(workload))];
+    if comparisons.is_empty() {
+        all.push(alone(report, workload));
+    }
+    let mut unsound = report.results_of(&workload.name);
+    unsound.retain(|r| {
+        r.stats.has_failed() || workload.rate.is_some_and(|rate| r.stats.fell_behind(rate))
+    });
+    let unsound = Vec::from_iter(unsound.iter().map(|result| result.label.as_str()));
+    if !unsound.is_empty() {
+        all.push(format!("{} did not serve that load.", unsound.join(", ")));
+    }
+    comparisons
+        .retain(|c| !unsound.contains(&c.label.as_str()) && !unsound.contains(&c.against.as_str()));
+    for comparison in comparisons {
+        let mut figures = match workload.rate {
+            Some(_) => latencies(comparison),
+            None => figures(comparison, &[(Measure::RequestsPerSecond, THROUGHPUT)]),
+        };
+        figures.extend(self::figures(
+            comparison,
+            &[(Measure::TotalCpuUs, "µs of CPU per request")],
+        ));
+        all.push(sentences(report, comparison, &figures));
+    }
+    all.join(" ")
+}
+
+fn latencies(comparison: &Comparison) -> Vec<(Difference, &'static str)> {
+    figures(
+        comparison,
+        &[(Measure::P50Ms, "ms at p50"), (Measure::P99Ms, "ms at p99")],
     )
 }
 
-fn capacities(report: &Report) -> Vec<String> {
+fn figures(
+    comparison: &Comparison,
+    units: &[(Measure, &'static str)],
+) -> Vec<(Difference, &'static str)> {
+    let each = units.iter();
+    each.filter_map(|(measure, unit)| Some((*comparison.differences.get(measure)?, *unit)))
+        .collect()
+}
+
+fn sentences(report: &Report, comparison: &Comparison, figures: &[(Difference, &str)]) -> String {
+    let is_ours = !report.settings.sources.contains_key(&comparison.label);
+    let subject = if comparison.double_tls && is_ours {
+        "double TLS"
+    } else {
+        &comparison.label
+    };
+    format!(
+        "Against {}, {subject} {}.",
+        comparison.against,
+        clauses(figures)
+    )
+}
+
+/// Every figure has its estimate and its bounds, whatever the verdict.
+fn clauses(figures: &[(Difference, &str)]) -> String {
+    let verb = |difference: &Difference, unit: &str| match difference.verdict {
+        Verdict::Higher => "adds",
+        Verdict::Lower if unit == THROUGHPUT => "loses",
+        Verdict::Lower => "saves",
+        Verdict::Same => "is within 5%, with",
+        Verdict::TooNoisy => "is too noisy to tell, with",
+    };
+    let mut figures = figures.to_vec();
+    figures.sort_by_key(|(difference, unit)| (!difference.distinguishable, verb(difference, unit)));
+    let groups = figures
+        .chunk_by(|a, b| verb(&a.0, a.1) == verb(&b.0, b.1))
+        .filter_map(|members| {
+            let verb = verb(&members[0].0, members[0].1);
+            let amounts = members
+                .iter()
+                .map(|(difference, unit)| amount(difference, unit));
+            let amounts: Vec<_> = amounts.collect();
+            let (last, others) = amounts.split_last()?;
+            Some(match others {
+                [] => format!("{verb} {last}"),
+                _ => format!("{verb} {} and {last}", others.join(", ")),
+            })
+        });
+    groups.collect::<Vec<_>>().join("; it ")
+}
+
+/// A verb gives the direction of a certain difference, so only an uncertain one has a sign.
+fn amount(difference: &Difference, unit: &str) -> String {
+    let mut shown = *difference;
+    if shown.verdict == Verdict::Lower {
+        shown.change = -shown.change;
+        shown.interval = shown.interval.map(|[low, high]| [-high, -low]);
+    }
+    let size = if shown.distinguishable {
+        number(shown.change)
+    } else {
+        wording::signed(shown.change)
+    };
+    format!("{size} {unit} {}", wording::bounds(&shown))
+}
+
+fn alone(report: &Report, workload: &WorkloadSettings) -> String {
+    let each = report.results_of(&workload.name).into_iter().map(|result| {
+        let stats = &result.stats;
+        let answered = format!(
+            "{} answered {} requests a second",
+            result.label,
+            number(stats.requests_per_second)
+        );
+        match (workload.rate, stats.p50_ms.zip(stats.p99_ms)) {
+            (_, None) => format!("No request to {} succeeded.", result.label),
+            (None, _) => answered + ".",
+            (_, Some((p50, p99))) => format!(
+                "{answered}, in {} ms at p50 and {} ms at p99.",
+                number(p50),
+                number(p99)
+            ),
+        }
+    });
+    each.collect::<Vec<_>>().join(" ")
+}
+
+fn levers(decision: &Decision) -> String {
+    let best = |cost: &str, unit: &str, figure: fn(&LeverEffect) -> Option<Difference>| {
+        let all = decision
+            .levers
+            .iter()
+            .filter_map(|effect| Some((effect.lever, figure(effect)?)));
+        // A certain cut is named before a larger one that may be noise.
+        let (lever, cut) = all.min_by(|(_, a), (_, b)| {
+            let is_unsure = |difference: &Difference| difference.verdict != Verdict::Lower;
+            is_unsure(a)
+                .cmp(&is_unsure(b))
+                .then(a.change.total_cmp(&b.change))
+        })?;
+        let amount = amount(&cut, unit);
+        let lever = lever.description();
+        Some(match cut.verdict {
+            Verdict::Lower => {
+                format!("The lever that cuts its {cost} most is \"{lever}\", by {amount}.")
+            }
+            _ => format!(
+                "No lever clearly cuts its {cost}; the best estimate is for \"{lever}\": {amount}."
+            ),
+        })
+    };
+    let both = [
+        best("CPU", "cores", |effect| effect.cores),
+        best("mean latency", "ms", |effect| effect.mean_ms),
+    ];
+    both.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+fn capacities(report: &Report) -> String {
     let each = report.capacities.iter().map(|capacity| {
         match capacity
             .safe_requests_per_second
@@ -118,50 +267,31 @@ fn capacities(report: &Report) -> Vec<String> {
             ),
         }
     });
-    each.collect()
+    each.collect::<Vec<_>>().join(" ")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::Difference;
-
-    /// A change of None is not distinguishable.
-    fn sentence_for(cpu: Option<f64>, latency: Option<f64>) -> String {
-        let difference = |base, change: Option<f64>| Difference {
-            base,
-            change: change.unwrap_or(1.0),
-            interval: None,
-            distinguishable: change.is_some(),
-        };
-        let differences = [
-            (Measure::TotalCpuUs, difference(40.0, cpu)),
-            (Measure::P50Ms, difference(2.0, latency)),
-        ]
-        .into();
-        let comparison = Comparison {
-            workload: String::new(),
-            label: String::new(),
-            against: "A".into(),
-            control: false,
-            differences,
-        };
-        sentence(&comparison, "B", 50_000.0)
-    }
+    use crate::estimate::Estimate;
 
     #[test]
-    fn the_sentence_claims_only_what_is_distinguishable() {
+    fn each_verdict_has_its_own_words_and_every_figure_its_bounds() {
+        let difference = |value, margin| {
+            let margins = Some([margin; 2]);
+            Difference::new(Measure::P50Ms, 1.0, Estimate { value, margins })
+        };
+        let figures = [
+            (difference(0.25, 0.5), "ms at p99"),
+            (difference(2.0, 1.0), "ms at p50"),
+            (difference(0.0, 0.025), "cores"),
+            (difference(-30.0, 10.0), THROUGHPUT),
+        ];
         assert_eq!(
-            sentence_for(Some(10.0), Some(0.5)),
-            "Against A, B adds 10 µs of CPU per request (25%, or 0.500 cores at 50,000 requests a second) and 0.500 ms of median latency (25%)."
-        );
-        assert_eq!(
-            sentence_for(None, Some(-1.0)),
-            "Against A, B saves 1 ms of median latency (50%) and makes no distinguishable difference to CPU per request."
-        );
-        assert_eq!(
-            sentence_for(None, None),
-            "Against A, B makes no distinguishable difference to CPU per request or median latency."
+            clauses(&figures),
+            "adds 2 ms at p50 (1 to 3); it loses 30 requests a second (20 to 40); \
+             it is too noisy to tell, with +0.250 ms at p99 (-0.250 to 0.750); \
+             it is within 5%, with 0 cores (-0.025 to 0.025)"
         );
     }
 }

@@ -2,8 +2,6 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::str::FromStr;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::io::AsyncWriteExt;
@@ -17,65 +15,40 @@ use crate::worker::Worker;
 const READ_SIZE: usize = 64 << 10;
 /// With `READ_SIZE`, a window of 16 MiB in each direction.
 const READS_IN_FLIGHT: usize = 256;
-const MAX_ROUND_TRIP: Duration = Duration::from_millis(500);
+const BACKLOG: i32 = 4096;
 
 /// The round trip to add to hops 1, 2 and 3.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct RoundTrips(pub [Duration; 3]);
+pub type RoundTrips = [Duration; 3];
 
-impl FromStr for RoundTrips {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let mut hops = [Duration::ZERO; 3];
-        for part in text.split(',') {
-            let (hop, time) = part.split_once('=').unwrap_or(("", part));
-            let time = service::units::duration(time.trim())?;
-            if time > MAX_ROUND_TRIP {
-                return Err(format!("the longest round trip is {MAX_ROUND_TRIP:?}"));
-            }
-            match hop.trim() {
-                "" => hops = [time; 3],
-                "hop1" => hops[0] = time,
-                "hop2" => hops[1] = time,
-                "hop3" => hops[2] = time,
-                other => {
-                    return Err(format!(
-                        "{other:?} is not a hop; write hop1, hop2 or hop3, as in hop2=10ms"
-                    ));
-                }
-            }
-        }
-        Ok(Self(hops))
-    }
-}
-
-/// Runs all delaying relays on one thread of their own.
-#[derive(Clone)]
+/// Runs the delaying relays of one trial on a thread of their own, until it is dropped.
+#[derive(Default)]
 pub struct DelayRelay {
-    worker: Arc<Worker>,
+    /// None when no hop is delayed.
+    worker: Option<Worker>,
     round_trips: RoundTrips,
 }
 
 impl DelayRelay {
     pub fn start(round_trips: RoundTrips) -> io::Result<Self> {
-        let worker = Arc::new(Worker::start("delay")?);
+        let is_needed = round_trips != RoundTrips::default();
         Ok(Self {
-            worker,
+            worker: is_needed.then(|| Worker::start("delay")).transpose()?,
             round_trips,
         })
     }
 
     /// Starts a relay to `server` that adds the round trip of hop 1, 2 or 3, and returns its address.
     pub fn link(&self, hop: usize, server: SocketAddr) -> io::Result<SocketAddr> {
-        let round_trip = self.round_trips.0[hop - 1];
-        if round_trip.is_zero() {
+        let round_trip = self.round_trips[hop - 1];
+        let Some(worker) = self.worker.as_ref().filter(|_| !round_trip.is_zero()) else {
             return Ok(server);
-        }
+        };
         let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        // The standard library's backlog of 128 would drop part of a burst of connections.
+        rustix::net::listen(&listener, BACKLOG)?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
-        self.worker.spawn(accept(listener, server, round_trip));
+        worker.spawn(accept(listener, server, round_trip));
         Ok(address)
     }
 }
@@ -163,30 +136,4 @@ async fn write_delayed(
     }
     let _ = to.shutdown().await;
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn milliseconds(text: &str) -> [u128; 3] {
-        text.parse::<RoundTrips>()
-            .unwrap()
-            .0
-            .map(|hop| hop.as_millis())
-    }
-
-    #[test]
-    fn a_round_trip_is_for_every_hop_or_for_the_named_ones() {
-        assert_eq!(milliseconds("10ms"), [10, 10, 10]);
-        assert_eq!(milliseconds("hop2=10ms"), [0, 10, 0]);
-        assert_eq!(milliseconds("1ms, hop1=30ms"), [30, 1, 1]);
-        assert!(
-            "hop4=1ms"
-                .parse::<RoundTrips>()
-                .unwrap_err()
-                .contains("hop4")
-        );
-        assert!("10s".parse::<RoundTrips>().unwrap_err().contains("longest"));
-    }
 }

@@ -1,61 +1,50 @@
-//! A trimmed mean and its confidence interval.
+//! A mean over rounds, and the interval in which a rerun's would fall.
 
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 
-const MIN_VALUES_TO_TRIM: usize = 8;
+const CONFIDENCE: f64 = 0.95;
 
-/// A trimmed mean, and how far the true value may lie from it on either side.
+/// A figure, and how far from it a rerun's may lie.
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
-    pub mean: f64,
-    /// Infinite when a single round leaves the spread unknown.
-    pub margin: f64,
+    pub value: f64,
+    /// Below and above. None when a single round leaves the spread unknown.
+    pub margins: Option<[f64; 2]>,
 }
 
 impl Estimate {
-    /// Leaves out the lowest and the highest fifth of `values`, so that the few rounds which
-    /// something else disturbed do not dominate. The interval is Yuen's: Student's, with
-    /// the winsorized variance.
-    pub fn of(values: &[f64], confidence: f64) -> Self {
-        let mut sorted = values.to_vec();
-        sorted.sort_by(f64::total_cmp);
-        let cut = if values.len() < MIN_VALUES_TO_TRIM {
-            0
-        } else {
-            values.len() / 5
-        };
-        let trimmed = &sorted[cut..values.len() - cut];
-        let &[lowest, .., highest] = trimmed else {
-            return Self {
-                mean: mean(trimmed),
-                margin: f64::INFINITY,
-            };
-        };
-        let winsorized: Vec<f64> = values
-            .iter()
-            .map(|value| value.clamp(lowest, highest))
-            .collect();
-        let centre = mean(&winsorized);
-        let squares: f64 = winsorized
-            .iter()
-            .map(|value| (value - centre).powi(2))
-            .sum();
-        let standard_error = (squares / (trimmed.len() * (trimmed.len() - 1)) as f64).sqrt();
-        // With Yuen's own degrees of freedom, 99% intervals miss a quarter too often at these sizes.
-        let freedom = trimmed.len() - 1 - cut;
+    /// No round is left out, however far it lies from the others. None without any.
+    pub fn mean_of(rounds: &[f64]) -> Option<Self> {
+        let count = rounds.len() as f64;
+        let mean = (!rounds.is_empty()).then(|| rounds.iter().sum::<f64>() / count)?;
+        let squares: f64 = rounds.iter().map(|value| (value - mean).powi(2)).sum();
+        let standard_error = (squares / (count * (count - 1.0))).sqrt();
+        Some(Self {
+            value: mean,
+            margins: rerun_factor(rounds.len()).map(|factor| [factor * standard_error; 2]),
+        })
+    }
+
+    /// Adds an independent source of error.
+    pub fn widened(self, margin: f64) -> Self {
         Self {
-            mean: mean(trimmed),
-            margin: critical_t(confidence, freedom) * standard_error,
+            margins: self
+                .margins
+                .map(|margins| margins.map(|own| own.hypot(margin))),
+            ..self
         }
     }
 
-    pub fn excludes_zero(&self) -> bool {
-        self.mean.abs() > self.margin
+    pub fn interval(&self) -> Option<[f64; 2]> {
+        self.margins
+            .map(|[below, above]| [self.value - below, self.value + above])
     }
 }
 
-fn mean(values: &[f64]) -> f64 {
-    values.iter().sum::<f64>() / values.len() as f64
+/// How many standard errors from a figure a rerun's may lie. The rerun has an error of its own, as
+/// large as this run's, so Student's factor is multiplied by √2.
+pub fn rerun_factor(rounds: usize) -> Option<f64> {
+    (rounds > 1).then(|| critical_t(CONFIDENCE, rounds - 1) * 2f64.sqrt())
 }
 
 /// The `t` for which Student's distribution has `confidence` of its mass within ±`t`.
@@ -111,26 +100,20 @@ mod tests {
     }
 
     #[test]
-    fn the_interval_holds_the_true_mean_as_often_as_it_says() {
+    fn the_interval_holds_a_rerun_as_often_as_it_says() {
         let mut random = fastrand::Rng::with_seed(seed::get());
         let mut noise = || (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
-        let misses = (0..4000)
-            .filter(|_| Estimate::of(&[(); 20].map(|()| noise()), 0.95).excludes_zero())
-            .count();
-        assert!((120..220).contains(&misses), "{misses} of 4000");
+        let mut run = || Estimate::mean_of(&[(); 10].map(|()| noise())).unwrap();
+        let misses = (0..4000).filter(|_| {
+            let [low, high] = run().interval().unwrap();
+            !(low..=high).contains(&run().value)
+        });
+        let misses = misses.count();
+        assert!((135..265).contains(&misses), "{misses} of 4000");
     }
 
     #[test]
-    fn a_disturbed_round_does_not_hide_a_steady_difference() {
-        let estimate = Estimate::of(&[5.1, 4.9, -60.0, 5.0, 5.2, 4.8, 5.0, 5.0], 0.95);
-        assert!(
-            (estimate.mean - 5.0).abs() < 0.1 && estimate.margin < 0.5,
-            "{estimate:?}"
-        );
-    }
-
-    #[test]
-    fn one_round_proves_nothing() {
-        assert!(!Estimate::of(&[1e9], 0.95).excludes_zero());
+    fn one_round_has_no_interval() {
+        assert_eq!(Estimate::mean_of(&[1e9]).unwrap().interval(), None);
     }
 }

@@ -2,62 +2,99 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::report::Hardware;
 
-/// A process with its descendants, such as nginx with its workers.
-#[derive(Clone, Debug)]
-pub struct ProcessTree(Vec<u32>);
+const PARENT: usize = 4;
+/// `cutime` and `cstime`: the time of the children that it has waited for.
+const CHILDREN_TICKS: RangeInclusive<usize> = 16..=17;
 
-impl ProcessTree {
-    pub fn of(root: u32) -> Self {
-        let parent = |pid| field(&format!("/proc/{pid}/status"), "PPid")?.parse().ok();
+/// Processes whose CPU time and memory are counted together.
+#[derive(Clone, Debug)]
+pub enum Processes {
+    /// Just these, which start no others.
+    Listed(Vec<u32>),
+    /// These and their descendants of the moment, such as nginx with its workers.
+    Trees(Vec<u32>),
+}
+
+impl Processes {
+    pub fn ids(&self) -> Vec<u32> {
+        let mut members = match self {
+            Self::Listed(ids) => return ids.clone(),
+            Self::Trees(roots) => roots.clone(),
+        };
         let parents: Vec<(u32, u32)> = numeric_entries("/proc")
-            .filter_map(|pid| Some((pid, parent(pid)?)))
+            .filter_map(|pid| Some((pid, *stat(pid, PARENT..=PARENT)?.first()? as u32)))
             .collect();
-        let mut members = vec![root];
         let mut next = 0;
         while let Some(&member) = members.get(next) {
             let children = parents.iter().filter(|(_, parent)| *parent == member);
             members.extend(children.map(|(pid, _)| pid));
             next += 1;
         }
-        Self(members)
+        members
     }
 
-    pub fn this_process() -> Self {
-        Self(vec![std::process::id()])
-    }
-
-    /// Reads `schedstat`, which counts nanoseconds; `stat` only samples at each tick.
-    pub fn cpu(&self) -> CpuTimes {
-        let threads = self.0.iter().flat_map(|pid| {
-            numeric_entries(&format!("/proc/{pid}/task")).filter_map(move |thread| {
-                let schedstat =
-                    fs::read_to_string(format!("/proc/{pid}/task/{thread}/schedstat")).ok()?;
-                Some((
-                    thread,
-                    Duration::from_nanos(schedstat.split(' ').next()?.parse().ok()?),
-                ))
-            })
+    /// User and kernel time so far, with that of the threads and children that have ended.
+    pub fn cpu(&self) -> Option<Duration> {
+        let each = self.ids().into_iter().filter_map(|pid| {
+            let ticks: u64 = stat(pid, CHILDREN_TICKS)?.iter().sum();
+            let ticks_per_second = rustix::param::clock_ticks_per_second() as f64;
+            Some(cpu_clock(pid)? + Duration::from_secs_f64(ticks as f64 / ticks_per_second))
         });
-        CpuTimes(threads.collect())
+        each.reduce(|sum, time| sum + time)
     }
 
     pub fn resident_bytes(&self) -> Option<u64> {
-        let each = self
-            .0
-            .iter()
-            .filter_map(|pid| size(&format!("/proc/{pid}/status"), "VmRSS"));
+        let each = self.ids().into_iter().filter_map(resident_bytes);
         each.reduce(|sum, bytes| sum + bytes)
     }
 }
 
-/// Time on a CPU, user and kernel, by thread.
-pub struct CpuTimes(BTreeMap<u32, Duration>);
+/// None for a process that does not exist, or has ended and awaits its parent.
+pub fn resident_bytes(pid: u32) -> Option<u64> {
+    size(&format!("/proc/{pid}/status"), "VmRSS")
+}
 
-impl CpuTimes {
+/// This clock counts nanoseconds, where `stat` counts ticks of 10 ms.
+#[cfg(target_os = "linux")]
+fn cpu_clock(pid: u32) -> Option<Duration> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32)).ok()?;
+    Some(clock.now().ok()?.into())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn cpu_clock(_: u32) -> Option<Duration> {
+    None
+}
+
+/// Fields of a process's `stat`, numbered as in proc_pid_stat(5).
+fn stat(pid: u32, fields: RangeInclusive<usize>) -> Option<Vec<u64>> {
+    let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    // The second field is the command's name, which may hold anything.
+    let numbered = (3..).zip(text.rsplit_once(") ")?.1.split(' '));
+    let wanted = numbered.filter(|(number, _)| fields.contains(number));
+    wanted.map(|(_, value)| value.parse().ok()).collect()
+}
+
+/// Time on a CPU of each thread of this process.
+pub struct ThreadTimes(BTreeMap<u32, Duration>);
+
+impl ThreadTimes {
+    pub fn now() -> Self {
+        let threads = numeric_entries("/proc/self/task").filter_map(|thread| {
+            let schedstat =
+                fs::read_to_string(format!("/proc/self/task/{thread}/schedstat")).ok()?;
+            let nanoseconds = schedstat.split(' ').next()?.parse().ok()?;
+            Some((thread, Duration::from_nanos(nanoseconds)))
+        });
+        Self(threads.collect())
+    }
+
     pub fn since(mut self, earlier: &Self) -> Self {
         for (thread, time) in &mut self.0 {
             *time = time.saturating_sub(earlier.0.get(thread).copied().unwrap_or_default());
@@ -69,7 +106,7 @@ impl CpuTimes {
         (!self.0.is_empty()).then(|| self.0.values().sum())
     }
 
-    pub fn busiest_thread(&self) -> Duration {
+    pub fn busiest(&self) -> Duration {
         self.0.values().copied().max().unwrap_or_default()
     }
 }
@@ -135,4 +172,21 @@ fn field(file: &str, name: &str) -> Option<String> {
 fn size(file: &str, name: &str) -> Option<u64> {
     let kib: u64 = field(file, name)?.strip_suffix(" kB")?.parse().ok()?;
     Some(kib << 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_of_a_thread_that_has_ended_still_counts() {
+        let this = Processes::Listed(vec![std::process::id()]);
+        let before = this.cpu().unwrap();
+        let work = Duration::from_millis(20);
+        let clock = rustix::time::ClockId::ThreadCPUTime;
+        let spin =
+            move || while Duration::try_from(rustix::time::clock_gettime(clock)).unwrap() < work {};
+        std::thread::spawn(spin).join().unwrap();
+        assert!(this.cpu().unwrap() - before >= work);
+    }
 }

@@ -1,37 +1,51 @@
-//! The results, as data. The tables, the JSON and the HTML are views of `Report`.
+//! The results, as data. The tables, the JSON, the CSV and the pages are views of `Report`.
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use service::hops::Count;
 
 pub use crate::affinity::Affinity;
+use crate::lever::Lever;
 use crate::workload::Mode;
 
 /// Raised when a field changes its meaning or goes away. New fields do not raise it.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
+/// A candidate that fails more than this share of its requests fails the run.
+pub const MAX_ERROR_PERCENT: f64 = 1.0;
+/// A CPU that is in use for more than this share of the time is the bottleneck.
+pub const SATURATED: f64 = 0.9;
 
-#[derive(Default, Serialize)]
+/// The names of the processes that bench starts. `--pid` adds the user's own.
+pub const PROXY: &str = "proxy";
+pub const BACKEND: &str = "backend";
+pub const REDIS: &str = "redis";
+
+#[derive(Default, Serialize, Deserialize)]
 pub struct Report {
     pub format: u32,
-    pub everyhop: &'static str,
+    pub everyhop: String,
     pub started: String,
     pub hardware: Hardware,
     pub settings: Settings,
+    /// In the order in which they ran.
+    #[serde(default)]
+    pub workloads: Vec<WorkloadSettings>,
     /// One for each label and workload.
     pub results: Vec<Measurement>,
-    /// A second, identical copy of one candidate, in each workload.
+    /// A second, identical copy of one candidate.
     pub controls: Vec<Measurement>,
     pub comparisons: Vec<Comparison>,
     #[serde(rename = "knees")]
     pub capacities: Vec<Capacity>,
+    pub decision: Option<Decision>,
     /// The share of the machine that was in use during the pauses between rounds.
     pub machine_busy: Option<f64>,
     pub warnings: Vec<String>,
     pub conclusion: String,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Hardware {
     pub cpu: String,
     pub cpus: usize,
@@ -39,7 +53,7 @@ pub struct Hardware {
     pub system: String,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Settings {
     pub connections: usize,
     pub streams: usize,
@@ -53,7 +67,12 @@ pub struct Settings {
     pub rtt_ms: [f64; 3],
     pub timeout_ms: f64,
     pub load_threads: usize,
-    pub cores_at: f64,
+    /// The rate of the decision.
+    pub cores_at: Option<f64>,
+    /// What `--sweep` varied, with its unit.
+    pub sweep: Option<String>,
+    /// The requests to the user's service, in words.
+    pub requests: Option<String>,
     pub key_exchange: Option<String>,
     /// None with URLs.
     pub stack: Option<StackSettings>,
@@ -61,7 +80,7 @@ pub struct Settings {
     pub sources: BTreeMap<String, String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct StackSettings {
     pub store: String,
     pub key_type: String,
@@ -70,31 +89,28 @@ pub struct StackSettings {
     pub cache_size: Option<String>,
     pub warm_connections: Option<usize>,
     pub threads: usize,
+    /// The copies of each proxy that a request crosses.
+    pub chain: Option<usize>,
     pub cpus: Affinity,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Component {
-    Proxy,
-    Backend,
-    Redis,
-}
-
-impl Component {
-    pub const ALL: [Self; 3] = [Self::Proxy, Self::Backend, Self::Redis];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Proxy => "proxy",
-            Self::Backend => "backend",
-            Self::Redis => "Redis",
-        }
-    }
+/// The load at which the figures of one workload were measured.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct WorkloadSettings {
+    /// As results and comparisons name it.
+    pub name: String,
+    /// The name without any rate or swept value.
+    pub traffic: String,
+    /// None for a closed loop.
+    pub rate: Option<f64>,
+    pub connections: usize,
+    pub rtt_ms: [f64; 3],
+    pub trial_ms: f64,
+    pub sweep_value: Option<f64>,
 }
 
 /// One candidate under one workload.
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Measurement {
     pub label: String,
     pub workload: String,
@@ -105,15 +121,27 @@ pub struct Measurement {
     pub stats: Stats,
     pub error_causes: BTreeMap<String, u64>,
     /// The largest resident size at the end of a trial, while its connections were open.
-    pub memory_bytes: BTreeMap<Component, u64>,
+    pub memory_bytes: BTreeMap<String, u64>,
     /// The resident size before any load.
-    pub memory_at_rest_bytes: BTreeMap<Component, u64>,
+    pub memory_at_rest_bytes: BTreeMap<String, u64>,
     pub hops: Vec<Hop>,
+    /// How far below and above each figure a rerun's may lie.
+    #[serde(default)]
+    pub margins: BTreeMap<Measure, [f64; 2]>,
+    /// To the last byte, over all requests.
+    #[serde(default)]
+    pub distribution: Vec<Quantile>,
     pub rounds: Vec<Stats>,
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Quantile {
+    pub percentile: f64,
+    pub ms: f64,
+}
+
 /// Latencies and costs are None where no request succeeded, or where they cannot be seen.
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Stats {
     /// Successful requests.
     pub requests: u64,
@@ -121,6 +149,7 @@ pub struct Stats {
     pub errors: u64,
     pub answer_bytes: Option<f64>,
     /// To the last byte.
+    pub mean_ms: Option<f64>,
     pub p50_ms: Option<f64>,
     pub p95_ms: Option<f64>,
     pub p99_ms: Option<f64>,
@@ -132,14 +161,33 @@ pub struct Stats {
     pub backend_computed_ms: Option<f64>,
     pub backend_delivered_ms: Option<f64>,
     /// For each successful request.
-    pub cpu_us: BTreeMap<Component, f64>,
+    pub cpu_us: BTreeMap<String, f64>,
     pub total_cpu_us: Option<f64>,
+    /// With `--chain`: the time of the proxy's CPUs for each crossing, idle time included.
+    pub core_us: Option<f64>,
     pub load_generator_cpu_us: Option<f64>,
     /// The share of the time that the load generator's busiest thread ran.
     pub load_generator_busy: f64,
 }
 
-#[derive(Serialize)]
+impl Stats {
+    pub fn error_percent(&self) -> Option<f64> {
+        let all = self.requests as f64 + self.errors as f64;
+        (all > 0.0).then(|| self.errors as f64 * 100.0 / all)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.error_percent()
+            .is_none_or(|percent| percent > MAX_ERROR_PERCENT)
+    }
+
+    /// Whether it was saturated below `rate`, so that its latency is that of a growing queue.
+    pub fn fell_behind(&self, rate: f64) -> bool {
+        !self.has_failed() && self.requests_per_second < 0.9 * rate
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Hop {
     pub hop: u8,
     pub transport: Transport,
@@ -147,7 +195,7 @@ pub struct Hop {
     pub resumed_share: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
     Tls,
@@ -157,39 +205,122 @@ pub enum Transport {
 }
 
 /// How `label` differs from `against`.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Comparison {
     pub workload: String,
     pub label: String,
     pub against: String,
     /// The two are identical, so any difference is noise.
     pub control: bool,
+    /// The two are one proxy, with double TLS and with single.
+    #[serde(default)]
+    pub double_tls: bool,
     pub differences: BTreeMap<Measure, Difference>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
-    TotalCpuUs,
-    ProxyCpuUs,
+    RequestsPerSecond,
+    CoreUs,
     FirstByteP50Ms,
     P50Ms,
+    MeanMs,
     P99Ms,
-    RequestsPerSecond,
+    ProxyCpuUs,
+    TotalCpuUs,
+    ErrorPercent,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+impl Measure {
+    pub const ALL: [Self; 9] = [
+        Self::RequestsPerSecond,
+        Self::CoreUs,
+        Self::FirstByteP50Ms,
+        Self::P50Ms,
+        Self::MeanMs,
+        Self::P99Ms,
+        Self::ProxyCpuUs,
+        Self::TotalCpuUs,
+        Self::ErrorPercent,
+    ];
+
+    pub fn of(self, stats: &Stats) -> Option<f64> {
+        match self {
+            Self::RequestsPerSecond => Some(stats.requests_per_second),
+            Self::CoreUs => stats.core_us,
+            Self::FirstByteP50Ms => stats.first_byte_p50_ms,
+            Self::P50Ms => stats.p50_ms,
+            Self::MeanMs => stats.mean_ms,
+            Self::P99Ms => stats.p99_ms,
+            Self::ProxyCpuUs => stats.cpu_us.get(PROXY).copied(),
+            Self::TotalCpuUs => stats.total_cpu_us,
+            Self::ErrorPercent => stats.error_percent(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Difference {
-    /// The trimmed mean over the rounds for `against`.
+    /// The figure of `against`.
     pub base: f64,
     pub change: f64,
-    /// The 95% interval of `change`. None when there was only one round.
+    /// Where `change` falls in 95% of reruns. None when there was only one round.
     pub interval: Option<[f64; 2]>,
     pub distinguishable: bool,
+    #[serde(default)]
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Higher,
+    Lower,
+    /// The interval holds zero, and nothing large enough to matter.
+    Same,
+    /// The interval holds zero, and differences that would matter.
+    #[default]
+    TooNoisy,
+}
+
+/// What each difference costs at the load of one workload.
+#[derive(Serialize, Deserialize)]
+pub struct Decision {
+    pub workload: String,
+    pub rate: f64,
+    /// For one core and one hour.
+    pub core_price: f64,
+    /// The candidates that failed, or did not keep up with `rate`. Their costs are left out.
+    pub unsound: Vec<String>,
+    pub costs: Vec<Cost>,
+    /// The mode of single TLS that `levers` were measured against.
+    pub levers_against: Option<String>,
+    /// The largest cut in cores comes first.
+    pub levers: Vec<LeverEffect>,
+}
+
+/// How much more `label` takes than `against`. Its latencies are in the comparison of the two.
+#[derive(Serialize, Deserialize)]
+pub struct Cost {
+    pub label: String,
+    pub against: String,
+    /// None where CPU cannot be seen.
+    pub cores: Option<Difference>,
+    pub money_a_month: Option<Difference>,
+}
+
+/// How a lever changes the cost of double TLS. Each `base` is that cost without it.
+#[derive(Serialize, Deserialize)]
+pub struct LeverEffect {
+    pub lever: Lever,
+    pub mean_ms: Option<Difference>,
+    pub cores: Option<Difference>,
+    pub money_a_month: Option<Difference>,
 }
 
 /// The outcome of `--find-knee` for one candidate.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Capacity {
     pub label: String,
     pub workload: String,
@@ -202,7 +333,7 @@ pub struct Capacity {
 }
 
 /// What ended the search.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Limit {
     Latency,
@@ -213,7 +344,7 @@ pub enum Limit {
     Connections,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Step {
     pub rate: f64,
     #[serde(rename = "held")]
@@ -223,11 +354,22 @@ pub struct Step {
 }
 
 impl Report {
-    /// In the order in which they ran.
-    pub fn workloads(&self) -> Vec<&str> {
-        let mut names = Vec::from_iter(self.results.iter().map(|r| r.workload.as_str()));
-        names.dedup();
-        names
+    pub fn workload(&self, name: &str) -> Option<&WorkloadSettings> {
+        self.workloads.iter().find(|workload| workload.name == name)
+    }
+
+    /// The decision's workload, or else the first.
+    pub fn main_workload(&self) -> Option<&WorkloadSettings> {
+        let priced = self
+            .decision
+            .as_ref()
+            .and_then(|decision| self.workload(&decision.workload));
+        priced.or(self.workloads.first())
+    }
+
+    pub fn comparison(&self, workload: &str, label: &str, against: &str) -> Option<&Comparison> {
+        let mut all = self.comparisons.iter();
+        all.find(|c| c.workload == workload && c.label == label && c.against == against)
     }
 
     pub fn results_of(&self, workload: &str) -> Vec<&Measurement> {
@@ -246,9 +388,12 @@ impl Report {
         all.filter(|c| c.workload == workload).collect()
     }
 
-    /// Whether some candidate had no success at all, so that there is nothing to compare.
+    /// Whether some candidate failed so often that its figures mean little.
     pub fn has_failed(&self) -> bool {
-        self.results.iter().any(|result| result.stats.requests == 0)
+        self.results
+            .iter()
+            .chain(&self.controls)
+            .any(|result| result.stats.has_failed())
             || self
                 .capacities
                 .iter()

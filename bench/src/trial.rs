@@ -1,70 +1,109 @@
 //! One timed run of load against one candidate, with its CPU time, memory and handshakes.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
 use service::hops::Count;
 
 use crate::admin::{self, Handshakes, Timings};
-use crate::candidate::Candidate;
-use crate::load::{
-    HandshakeCounts, Load, LoadConfig, LoadModel, RequestSet, Totals, add_handshakes,
-};
-use crate::procfs::ProcessTree;
-use crate::report::{Component, Hop, Measurement, Stats, Transport};
+use crate::load::{Endpoint, HandshakeCounts, Load, LoadModel, RequestSet, Totals, add_handshakes};
+use crate::plan::Scenario;
+use crate::procfs::{Processes, ThreadTimes};
+use crate::report::{Hop, Measurement, PROXY, Quantile, Stats, Transport};
 use crate::worker::Worker;
-use crate::workload::{Handshake, Mode, Workload};
+use crate::workload::Mode;
 
-/// Lets the servers finish and sleep: the kernel updates `schedstat` when a thread leaves its CPU.
+const PERCENTILES: [f64; 13] = [
+    0.0, 10.0, 25.0, 50.0, 75.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.99, 100.0,
+];
+/// Lets the servers finish and sleep: the kernel updates a thread's time when it leaves its CPU.
 const SETTLE: Duration = Duration::from_millis(2);
+
+/// A running candidate: where the load goes, and what is metered meanwhile.
+pub struct Subject {
+    pub endpoint: Endpoint,
+    pub requests: RequestSet,
+    /// The processes whose CPU and memory are charged to it, by name.
+    pub components: BTreeMap<String, Processes>,
+    pub backend_admin: Option<SocketAddr>,
+    pub chain: Option<Chain>,
+}
+
+/// Copies of one proxy in a row, which have `cpus` to themselves.
+#[derive(Clone, Copy)]
+pub struct Chain {
+    pub copies: usize,
+    pub cpus: usize,
+}
+
+impl Subject {
+    fn meter<T>(&self, read: impl Fn(&Processes) -> Option<T>) -> BTreeMap<String, T> {
+        let each = self.components.iter();
+        each.filter_map(|(name, processes)| Some((name.clone(), read(processes)?)))
+            .collect()
+    }
+}
 
 /// One trial, or the sum of several.
 #[derive(Default)]
 pub struct Trial {
-    totals: Totals,
-    cpu: BTreeMap<Component, Duration>,
+    pub totals: Totals,
+    cpu: BTreeMap<String, Duration>,
     generator_cpu: Option<Duration>,
     busiest_generator_thread: Duration,
-    memory: BTreeMap<Component, u64>,
+    memory: BTreeMap<String, u64>,
+    memory_at_rest: BTreeMap<String, u64>,
     timings: Timings,
     /// Handshakes as the backend reports them, which works with any proxy in front of it.
     backend: Handshakes,
+    is_plaintext: bool,
+    chain: Option<Chain>,
 }
 
 impl Trial {
     /// Connections are opened anew for each trial, so that one fast connection cannot bias every round.
     pub async fn run(
         workers: &[Worker],
-        candidate: &Candidate,
-        requests: &RequestSet,
-        config: LoadConfig,
-        model: LoadModel,
+        subject: &Subject,
+        scenario: &Scenario,
+        first_number: u64,
     ) -> Result<Self> {
-        let admin = candidate.backend_admin;
+        let model = |length| LoadModel {
+            length,
+            rate: scenario.rate,
+            first_number,
+        };
+        let opens_connections = scenario.config.workload.new_share > 0.0;
+        let admin = subject.backend_admin;
+        let memory_at_rest = subject.meter(Processes::resident_bytes);
         let mut handshakes_before = admin::handshakes(admin).await?;
-        let (mut load, opening) =
-            Load::open(workers, &candidate.endpoint, requests, config).await?;
-        let warm_up = load.run(model.warm_up()).await?;
-        if config.handshake != Handshake::KeepAlive {
+        let (mut load, opening) = Load::open(
+            workers,
+            &subject.endpoint,
+            &subject.requests,
+            scenario.config,
+        )
+        .await?;
+        let warm_up = load.run(model(scenario.warm_up)).await?;
+        if opens_connections {
             handshakes_before = admin::handshakes(admin).await?;
         }
         let timings_before = admin::timings(admin).await?;
 
         tokio::time::sleep(SETTLE).await;
-        let cpu_before = Vec::from_iter(candidate.components.values().map(ProcessTree::cpu));
-        let generator_before = ProcessTree::this_process().cpu();
-        let mut totals = load.run(model).await?;
+        let cpu_before = subject.meter(Processes::cpu);
+        let generator_before = ThreadTimes::now();
+        let mut totals = load.run(model(scenario.trial)).await?;
         tokio::time::sleep(SETTLE).await;
-        let generator = ProcessTree::this_process().cpu().since(&generator_before);
-        let cpu = candidate.components.iter().zip(&cpu_before);
-        let cpu = cpu
-            .filter_map(|((component, tree), before)| {
-                Some((*component, tree.cpu().since(before).total()?))
-            })
-            .collect();
+        let generator = ThreadTimes::now().since(&generator_before);
+        let mut cpu = subject.meter(Processes::cpu);
+        for (name, time) in &mut cpu {
+            *time = time.saturating_sub(cpu_before.get(name).copied().unwrap_or(*time));
+        }
 
-        let memory = candidate.memory();
+        let memory = subject.meter(Processes::resident_bytes);
         let timings = admin::timings(admin).await?.since(timings_before);
         let mut backend = admin::handshakes(admin).await?;
         for (session, count) in &mut backend.inbound {
@@ -72,7 +111,7 @@ impl Trial {
             *count = count.saturating_sub(before.copied().unwrap_or(0));
         }
         load.close().await?;
-        if config.handshake == Handshake::KeepAlive {
+        if !opens_connections {
             add_handshakes(&mut totals.sessions, &opening);
             add_handshakes(&mut totals.sessions, &warm_up.sessions);
         }
@@ -80,10 +119,13 @@ impl Trial {
             totals,
             cpu,
             generator_cpu: generator.total(),
-            busiest_generator_thread: generator.busiest_thread(),
+            busiest_generator_thread: generator.busiest(),
             memory,
+            memory_at_rest,
             timings,
             backend,
+            is_plaintext: subject.endpoint.tls.is_none(),
+            chain: subject.chain,
         })
     }
 
@@ -102,8 +144,12 @@ impl Trial {
         self.busiest_generator_thread += other.busiest_generator_thread;
         self.timings.add(other.timings);
         add_handshakes(&mut self.backend.inbound, &other.backend.inbound);
-        // These connections outlive trials, so the counts are running totals already.
-        self.backend.outbound = other.backend.outbound;
+        add_handshakes(&mut self.backend.outbound, &other.backend.outbound);
+        if self.memory_at_rest.is_empty() {
+            self.memory_at_rest = other.memory_at_rest;
+        }
+        self.is_plaintext = other.is_plaintext;
+        self.chain = other.chain;
     }
 
     pub fn stats(&self) -> Stats {
@@ -112,16 +158,24 @@ impl Trial {
         let requests = self.totals.successes();
         let per_request = |total: f64| (requests > 0).then(|| total / requests as f64);
         let microseconds = |cpu: Duration| per_request(cpu.as_secs_f64() * 1e6);
-        let cpu_us: BTreeMap<_, _> = self
+        let mut cpu_us: BTreeMap<_, _> = self
             .cpu
             .iter()
-            .filter_map(|(component, cpu)| Some((*component, microseconds(*cpu)?)))
+            .filter_map(|(component, cpu)| Some((component.clone(), microseconds(*cpu)?)))
             .collect();
+        let mut core_us = None;
+        if let Some(Chain { copies, cpus }) = self.chain {
+            cpu_us
+                .entry(PROXY.into())
+                .and_modify(|all| *all /= copies as f64);
+            core_us = microseconds(self.totals.span * cpus as u32 / copies as u32);
+        }
         Stats {
             requests,
             requests_per_second: self.totals.per_second(),
             errors: self.totals.errors(),
             answer_bytes: per_request(self.totals.body_bytes as f64),
+            mean_ms: last_byte.mean_ms(),
             p50_ms: last_byte.milliseconds(50.0),
             p95_ms: last_byte.milliseconds(95.0),
             p99_ms: last_byte.milliseconds(99.0),
@@ -133,6 +187,7 @@ impl Trial {
             backend_delivered_ms: self.timings.delivered.mean_ms(),
             total_cpu_us: (!cpu_us.is_empty()).then(|| cpu_us.values().sum()),
             cpu_us,
+            core_us,
             load_generator_cpu_us: self.generator_cpu.and_then(microseconds),
             load_generator_busy: self
                 .busiest_generator_thread
@@ -141,38 +196,37 @@ impl Trial {
         }
     }
 
-    pub fn into_measurement(
-        self,
-        candidate: &Candidate,
-        workload: Workload,
-        rounds: Vec<Stats>,
-    ) -> Measurement {
+    /// What the sum of the trials says. The caller adds the names, and what takes separate rounds.
+    pub fn to_measurement(&self, mode: Option<Mode>) -> Measurement {
         let none = HandshakeCounts::new();
-        let first = if candidate.endpoint.tls.is_some() {
-            Transport::Tls
-        } else {
+        let first = if self.is_plaintext {
             Transport::Plaintext
+        } else {
+            Transport::Tls
         };
         let mut hops = vec![hop(1, first, &self.totals.sessions)];
-        hops.extend(match candidate.mode {
+        hops.extend(match mode {
             None | Some(Mode::Direct) => None,
             Some(Mode::Passthrough) => Some(hop(2, Transport::Passthrough, &none)),
             Some(Mode::Offload) => Some(hop(2, Transport::Plaintext, &none)),
             Some(Mode::Reencrypt) => Some(hop(2, Transport::Tls, &self.backend.inbound)),
         });
-        if candidate.components.contains_key(&Component::Redis) {
+        if !self.backend.outbound.is_empty() {
             hops.push(hop(3, Transport::Tls, &self.backend.outbound));
         }
+        let quantile = |percentile| {
+            let ms = self.totals.last_byte.milliseconds(percentile)?;
+            Some(Quantile { percentile, ms })
+        };
         Measurement {
-            label: candidate.label.clone(),
-            workload: workload.to_string(),
-            mode: candidate.mode,
+            mode,
             stats: self.stats(),
-            error_causes: self.totals.failures,
-            memory_bytes: self.memory,
-            memory_at_rest_bytes: candidate.memory_at_rest.clone(),
+            error_causes: self.totals.failures.clone(),
+            memory_bytes: self.memory.clone(),
+            memory_at_rest_bytes: self.memory_at_rest.clone(),
             hops,
-            rounds,
+            distribution: PERCENTILES.into_iter().filter_map(quantile).collect(),
+            ..Measurement::default()
         }
     }
 }

@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use crate::export::{number, parameters};
-use crate::report::{Limit, Measurement, Report};
-use crate::workload::{Handshake, Workload};
+use crate::plan::Scenario;
+use crate::report::{Limit, Measurement, PROXY, Report, SATURATED};
+use crate::wording::{number, parameters};
+use crate::workload::Handshake;
 
-/// A load thread that runs for more than this share of the time is the bottleneck.
-pub const SATURATED: f64 = 0.9;
+/// A round stalled if its p99 is this many times the usual round's, and `MIN_STALL_MS` above it.
+const STALL_FACTOR: f64 = 5.0;
+const MIN_STALL_MS: f64 = 10.0;
 const BUSY_MACHINE: f64 = 0.2;
 
-pub fn about(report: &Report, workloads: &[Workload]) -> Vec<String> {
+pub fn about(report: &Report, scenarios: &[Scenario]) -> Vec<String> {
     let mut warnings = Vec::new();
     if cfg!(debug_assertions) {
         warnings.push(
@@ -21,22 +23,23 @@ pub fn about(report: &Report, workloads: &[Workload]) -> Vec<String> {
     if report.settings.rounds == 1 && !report.results.is_empty() {
         warnings.push("One round cannot tell a difference from noise. Raise --rounds.".into());
     }
-    for workload in workloads {
-        let name = workload.to_string();
-        let results = report.results_of(&name);
+    for scenario in scenarios {
+        let name = &scenario.name;
+        let results = report.results_of(name);
         let mut found = [
-            errors(&results),
-            generator(&results, report.settings.rate),
-            negotiation(&results, workload.handshake),
+            errors(&report.measurements(name)),
+            stalls(&results),
+            generator(&results, scenario.rate),
+            negotiation(&results, scenario.config.workload.handshake),
         ]
         .concat();
-        let control = report.comparisons_of(&name).into_iter().find(|c| c.control);
+        let control = report.comparisons_of(name).into_iter().find(|c| c.control);
         if control.is_some_and(|c| c.differences.values().any(|d| d.distinguishable)) {
             found.push(
-                "the control differed from its original, which has widened every interval.".into(),
+                "the control differed from its original, which is identical, so this machine is noisier than the intervals say.".into(),
             );
         }
-        for capacity in report.capacities.iter().filter(|c| c.workload == name) {
+        for capacity in report.capacities.iter().filter(|c| c.workload == *name) {
             let flag = match capacity.limit {
                 Limit::LoadGenerator => "--load-threads",
                 Limit::Connections => "--connections",
@@ -75,13 +78,41 @@ fn errors(results: &[&Measurement]) -> Vec<String> {
     each.collect()
 }
 
+fn stalls(results: &[&Measurement]) -> Vec<String> {
+    let each = results.iter().filter_map(|result| {
+        let mut rounds: Vec<f64> = result.rounds.iter().filter_map(|round| round.p99_ms).collect();
+        rounds.sort_by(f64::total_cmp);
+        let usual = *rounds.get(rounds.len().checked_sub(1)? / 2)?;
+        let limit = (usual * STALL_FACTOR).max(usual + MIN_STALL_MS);
+        let overall = result.stats.p99_ms.filter(|p99| *p99 > limit)?;
+        Some(format!(
+            "{} stalled in {} of {} rounds, which raised its p99 from {} to {} ms. A longer --duration shows whether that recurs.",
+            result.label,
+            rounds.iter().filter(|p99| **p99 > limit).count(),
+            rounds.len(),
+            number(usual),
+            number(overall)
+        ))
+    });
+    each.collect()
+}
+
 fn generator(results: &[&Measurement], rate: Option<f64>) -> Vec<String> {
     let saturated = labels(results, |result| result.stats.load_generator_busy > SATURATED).map(|labels| {
         format!("the load generator was the bottleneck for {labels}, so the rate is its own limit. Raise --load-threads, if CPUs are free.")
     });
-    let behind = labels(results, |result| result.stats.errors == 0 && rate.is_some_and(|rate| result.stats.requests_per_second < 0.9 * rate))
-        .map(|labels| format!("{labels} fell behind --rate, so latency includes a queue. Lower it, or raise --connections."));
-    saturated.into_iter().chain(behind).collect()
+    let behind = labels(results, |result| rate.is_some_and(|rate| result.stats.fell_behind(rate)))
+        .map(|labels| format!("{labels} fell behind the rate, so latency includes a queue. Lower it, or raise --connections."));
+    let has_room = |result: &Measurement| {
+        let times = result.stats.cpu_us.get(PROXY).zip(result.stats.core_us);
+        times.is_some_and(|(busy, all)| busy / all < SATURATED)
+    };
+    let idle = labels(results, has_room).map(|labels| {
+        format!(
+            "the proxy's CPU was not full for {labels}, so its capacity is higher. Raise --chain."
+        )
+    });
+    [saturated, behind, idle].into_iter().flatten().collect()
 }
 
 /// Hop 3 is left out, because it is the same for every candidate.
@@ -134,6 +165,7 @@ mod tests {
         Measurement {
             label: label.into(),
             stats: Stats {
+                requests: 100,
                 requests_per_second,
                 load_generator_busy,
                 ..Stats::default()

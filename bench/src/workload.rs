@@ -1,11 +1,16 @@
 //! What can be varied about a request, and about the stack that it crosses.
 
 use std::fmt;
+use std::str::FromStr;
 
 use clap::ValueEnum;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+/// What one SKU of the generated catalogue adds to an answer.
+const BYTES_PER_SKU: usize = 562;
+const MAX_ANSWER_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// No proxy
@@ -46,14 +51,13 @@ impl Http {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AnswerSize {
-    /// One SKU: 8 records
     Small,
-    /// 50 SKUs: 400 records
     Typical,
-    /// 1,000 SKUs: 8,000 records
     Large,
+    /// The nearest whole number of SKUs.
+    Bytes(usize),
 }
 
 impl AnswerSize {
@@ -62,29 +66,96 @@ impl AnswerSize {
             Self::Small => 1,
             Self::Typical => 50,
             Self::Large => 1000,
+            Self::Bytes(bytes) => ((bytes + BYTES_PER_SKU / 2) / BYTES_PER_SKU).max(1),
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl FromStr for AnswerSize {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_lowercase().as_str() {
+            "small" => Ok(Self::Small),
+            "typical" => Ok(Self::Typical),
+            "large" => Ok(Self::Large),
+            _ => match service::units::size(text) {
+                Ok(bytes @ 500..=MAX_ANSWER_BYTES) => Ok(Self::Bytes(bytes)),
+                _ => Err("write small, typical, large, or a size from 500B to 1MiB"),
+            },
+        }
+    }
+}
+
+impl fmt::Display for AnswerSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Small => f.write_str("small"),
+            Self::Typical => f.write_str("typical"),
+            Self::Large => f.write_str("large"),
+            Self::Bytes(bytes) => write!(f, "{} kB", *bytes as f64 / 1e3),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Workload {
-    /// None for a URL, which decides its own answer.
+    /// None for the user's own service, which decides its answers.
     pub answer: Option<AnswerSize>,
     pub http: Http,
     pub handshake: Handshake,
+    /// The share of the requests that open a connection. It is 0 just when `handshake` is `KeepAlive`.
+    pub new_share: f64,
+}
+
+impl Workload {
+    pub fn new(answer: Option<AnswerSize>, http: Http, handshake: Handshake) -> Self {
+        Self {
+            answer,
+            http,
+            handshake,
+            new_share: f64::from(handshake != Handshake::KeepAlive),
+        }
+    }
+
+    /// New connections have a full handshake, unless this workload resumes sessions.
+    pub fn with_new_share(self, new_share: f64) -> Self {
+        let handshake = match self.handshake {
+            _ if new_share == 0.0 => Handshake::KeepAlive,
+            Handshake::KeepAlive => Handshake::Full,
+            other => other,
+        };
+        Self {
+            handshake,
+            new_share,
+            ..self
+        }
+    }
+
+    pub fn keeps_connections(&self) -> bool {
+        self.new_share < 1.0
+    }
+
+    pub fn is_multiplexed(&self) -> bool {
+        self.http == Http::Two && self.keeps_connections()
+    }
 }
 
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(answer) = self.answer {
-            write!(f, "{}, ", name(&answer))?;
+            write!(f, "{answer}, ")?;
         }
-        let connection = match self.handshake {
-            Handshake::KeepAlive => "kept alive",
-            Handshake::Resumed => "resumed handshake",
-            Handshake::Full => "full handshake",
-        };
-        write!(f, "HTTP/{}, {connection}", name(&self.http))
+        write!(f, "HTTP/{}, ", name(&self.http))?;
+        let handshake = name(&self.handshake);
+        let percent = (self.new_share * 1e8).round() / 1e6;
+        match self.handshake {
+            Handshake::KeepAlive => f.write_str("kept alive"),
+            _ if self.keeps_connections() => {
+                write!(f, "{percent}% new connections ({handshake} handshake)")
+            }
+            _ => write!(f, "{handshake} handshake"),
+        }
     }
 }
 

@@ -16,10 +16,13 @@ impl TmpDir {
     }
 
     pub fn start(&self, line: &str) -> Process {
-        everyhop(line).env("TMPDIR", self.0.root()).start()
+        everyhop(line)
+            .env("TMPDIR", self.0.root())
+            .current_dir(self.0.root())
+            .start()
     }
 
-    /// Their ids and command lines. Redis overwrites its environment, but works in the folder.
+    /// Their ids and command lines. Redis and nginx overwrite their environment, but work in the folder.
     fn processes(&self) -> Vec<(i32, String)> {
         let root = self.0.root();
         let each = fs::read_dir("/proc").unwrap().filter_map(|entry| {
@@ -55,7 +58,7 @@ impl TmpDir {
 }
 
 const LONG: &str =
-    "bench --store redis --modes reencrypt --answers small --rate 50 --duration 200s --rounds 1000";
+    "bench --store redis --modes reencrypt --answers small --rate 50 --duration 200s --rounds 100";
 
 #[test]
 fn ctrl_c_cleans_up_before_it_exits() {
@@ -79,6 +82,27 @@ fn a_killed_run_leaves_nothing_not_even_the_children_of_a_peer() {
     assert_eq!(tmp.files(), 1);
     bench.signal(Signal::KILL);
     tmp.wait_until_gone();
+}
+
+#[test]
+fn each_round_has_new_processes_and_leaves_no_worker_of_a_peer() {
+    let tmp = TmpDir::new();
+    let flags = "--store redis --modes passthrough --answers small --peer nginx --rate 20 --duration 10s --rounds 100";
+    let mut bench = tmp.start(&format!("bench {flags}"));
+    let commands = [
+        "-server ",
+        " backend ",
+        "--mode passthrough",
+        "nginx: worker",
+    ];
+    for (command, first) in commands.map(|command| (command, tmp.wait_for(command))) {
+        wait_until("it to be replaced", || {
+            let now = tmp.processes();
+            now.iter().all(|(pid, _)| *pid != first)
+                && now.iter().any(|(_, line)| line.contains(command))
+        });
+    }
+    assert!(bench.is_running());
 }
 
 #[test]

@@ -22,8 +22,9 @@ fn it_shows_an_answer_three_audited_hops_and_the_cost_and_cleans_up() {
         "passthrough",
         "offload",
         "reencrypt",
-        "full handshake",
-        "Against passthrough, double TLS",
+        "at saturation",
+        "5% new connections",
+        "double TLS adds",
     ] {
         assert_contains(&shown, part);
     }

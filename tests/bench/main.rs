@@ -8,7 +8,9 @@ mod accuracy;
 mod cleanup;
 mod demo;
 mod mock;
+mod saved;
 mod stack;
+mod target;
 mod urls;
 
 use harness::{Output, Run, everyhop};
@@ -28,6 +30,20 @@ fn result<'a>(report: &'a Value, label: &str, workload: &str) -> &'a Value {
     found.unwrap_or_else(|| panic!("no {label} under {workload:?} in {report:#}"))
 }
 
+/// The first comparison of the two.
+#[track_caller]
+fn comparison<'a>(report: &'a Value, label: &str, against: &str) -> &'a Value {
+    let mut all = report["comparisons"].as_array().unwrap().iter();
+    let found = all.find(|found| found["label"] == label && found["against"] == against);
+    found.unwrap_or_else(|| panic!("no {label} against {against} in {report:#}"))
+}
+
+/// The JSON of a run that failed.
+#[track_caller]
+fn failed(output: Output) -> Value {
+    serde_json::from_str(&output.exits_with(1).stdout).unwrap()
+}
+
 #[track_caller]
 fn number(value: &Value) -> f64 {
     value
@@ -37,6 +53,7 @@ fn number(value: &Value) -> f64 {
 
 #[track_caller]
 fn assert_contains(text: impl ToString, part: &str) {
-    let text = text.to_string();
+    // The terminal's lines are wrapped.
+    let text = text.to_string().replace('\n', " ");
     assert!(text.contains(part), "no {part:?} in:\n{text}");
 }

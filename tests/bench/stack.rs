@@ -1,12 +1,11 @@
 //! The stack that bench starts itself.
 
-use harness::{Run, everyhop};
+use harness::{Folder, Run, everyhop};
 use serde_json::Value;
 
-use crate::{assert_contains, bench, number, result};
+use crate::{assert_contains, bench, comparison, number, result};
 
-const SHORT: &str = "--json --connections 2 --duration 200ms --rounds 2 --timeout 1m";
-const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/peers");
+const SHORT: &str = "--json --connections 2 --duration 100ms --rounds 1 --timeout 1m";
 
 fn transports(found: &Value) -> Vec<&str> {
     let hops = found["hops"].as_array().unwrap().iter();
@@ -20,7 +19,7 @@ fn every_mode_is_measured_in_full_on_both_http_versions() {
         .env("EVERYHOP_MAX_CONNECTIONS", "many")
         .run()
         .json();
-    assert_eq!(report["format"], 1);
+    assert_eq!(report["format"], 2);
     assert!(number(&report["hardware"]["cpus"]) >= 1.0);
 
     let modes: [(&str, &[&str]); 4] = [
@@ -139,14 +138,15 @@ fn a_delay_on_hop_2_reaches_proxies_and_spares_a_direct_client() {
 
 #[test]
 fn the_peer_configurations_run_and_are_measured_like_our_own_proxy() {
-    let peers = ["passthrough", "reencrypt"].map(|mode| {
-        format!(
-            r#"--peer "nginx {mode}=nginx -c '{{config:{PEERS}/nginx-{mode}.conf}}'"
-               --peer "haproxy {mode}=haproxy -f '{{config:{PEERS}/haproxy-{mode}.cfg}}'""#
-        )
-    });
+    // The long form is how a user gives a configuration of their own.
+    let peers = "--peer haproxy --peer 'nginx passthrough=nginx -c {config:bench/peers/nginx-passthrough.conf}'
+        --peer 'nginx reencrypt=nginx -c {config:nginx-reencrypt.conf}'";
     let flags = "--store embedded --answers small --http 1.1,2 --modes passthrough,reencrypt --key-exchange X25519";
-    let report = bench(&format!("{SHORT} {flags} {}", peers.join(" "))).json();
+    let elsewhere = Folder::new();
+    let report = everyhop(&format!("bench {SHORT} {flags} {peers}"))
+        .current_dir(elsewhere.root())
+        .run()
+        .json();
     for (peer, mode) in ["nginx", "haproxy"]
         .into_iter()
         .flat_map(|peer| [(peer, "passthrough"), (peer, "reencrypt")])
@@ -160,11 +160,13 @@ fn the_peer_configurations_run_and_are_measured_like_our_own_proxy() {
         );
         // nginx's master is idle, so this also shows that its workers are found.
         assert!(number(&found["cpu_us"]["proxy"]) > 0.0, "{found:#}");
-        let mut comparisons = report["comparisons"].as_array().unwrap().iter();
-        assert!(
-            comparisons
-                .any(|comparison| comparison["label"] == mode && comparison["against"] == *label)
+        assert_eq!(comparison(&report, mode, &label)["double_tls"], false);
+        let own_cost = comparison(
+            &report,
+            &format!("{peer} reencrypt"),
+            &format!("{peer} passthrough"),
         );
+        assert_eq!(own_cost["double_tls"], true);
     }
     assert_contains(&report["warnings"], "nginx reencrypt does not carry HTTP/2");
     assert!(
@@ -185,4 +187,64 @@ fn a_peer_that_cannot_start_stops_the_run_with_the_end_of_its_log() {
     .failure(1);
     assert_contains(&error, "broken ended (exit status: 3)");
     assert_contains(&error, "no such option");
+}
+
+#[test]
+fn a_decision_prices_the_load_that_it_ran_and_measures_its_levers() {
+    let load = "--rate 50 --new-connections 20% --core-price 0.5 --duration 800ms --rounds 2";
+    let report = bench(&format!(
+        "--json {load} --answers small --modes passthrough,reencrypt"
+    ))
+    .json();
+    let found = result(&report, "reencrypt", "20% new connections");
+    let handshakes = &found["hops"][0]["sessions"][0]["count"];
+    assert_eq!(
+        (number(&found["requests"]), number(handshakes)),
+        (40.0, 8.0)
+    );
+
+    let decision = &report["decision"];
+    assert_eq!(
+        (number(&decision["rate"]), &decision["workload"]),
+        (50.0, &found["workload"])
+    );
+    let cpu_us = &comparison(&report, "reencrypt", "passthrough")["differences"]["total_cpu_us"];
+    for bound in [0, 1] {
+        let cores = number(&cpu_us["interval"][bound]) * 50.0 / 1e6;
+        let priced = |cost: &str| number(&decision["costs"][0][cost]["interval"][bound]);
+        assert!((priced("cores") - cores).abs() < 1e-9, "{decision:#}");
+        assert!(
+            (priced("money_a_month") - cores * 0.5 * 730.0).abs() < 1e-6,
+            "{decision:#}"
+        );
+    }
+    // On a loaded machine, one may have fallen behind.
+    let levers = format!("{}{}", decision["levers"], report["warnings"]);
+    for lever in ["keep", "resume"] {
+        assert_contains(&levers, lever);
+    }
+    assert_contains(&report["conclusion"], "at 50 requests a second");
+    assert_contains(&report["conclusion"], "lever");
+}
+
+#[test]
+fn a_chain_has_a_cpu_to_itself_and_is_charged_for_each_crossing() {
+    let report = bench(&format!(
+        "{SHORT} --chain 3 --answers 60KB --store embedded"
+    ))
+    .json();
+    let cpus = &report["settings"]["stack"]["cpus"];
+    assert!(
+        cpus["proxy"][0] != cpus["backend"][0] && cpus["proxy"][0] != cpus["load_generator"][0]
+    );
+    for mode in ["passthrough", "reencrypt"] {
+        let found = result(&report, mode, "60 kB");
+        assert!(
+            (59e3..61e3).contains(&number(&found["answer_bytes"])),
+            "{found:#}"
+        );
+        let busy_seconds =
+            number(&found["core_us"]) / 1e6 * 3.0 * number(&found["requests_per_second"]);
+        assert!((busy_seconds - 1.0).abs() < 1e-3, "{found:#}");
+    }
 }

@@ -147,14 +147,50 @@ fn a_url_that_cannot_be_reached_or_verified_stops_the_run_with_the_cause() {
 }
 
 #[test]
-fn plain_http_must_be_allowed() {
-    let nginx = Nginx::plain("return 200 hello;");
-    let line = format!("{SHORT} --url http://{}/?a=b", nginx.addr());
-    assert_contains(bench(&line).failure(2), "--allow-plaintext");
+fn plain_http_must_be_allowed_unless_it_stays_on_loopback() {
+    // This is refused before the name is looked up.
     assert_contains(
-        bench(&format!("{line} --allow-plaintext")).success(),
-        "plaintext",
+        bench("--url http://host.invalid/").failure(2),
+        "--allow-plaintext",
     );
+    let nginx = Nginx::plain("return 200 hello;");
+    for flag in ["", "--allow-plaintext"] {
+        let line = format!(
+            "{SHORT} --http 1.1 --verbose --url http://{}/?a=b {flag}",
+            nginx.addr()
+        );
+        assert_contains(bench(&line).success(), "plaintext");
+    }
+}
+
+#[test]
+fn a_sweep_measures_each_value_and_draws_curves_with_error_bars() {
+    let pki = Pki::new();
+    let folder = Folder::new();
+    let nginx = Nginx::tls(&pki.issue("nginx"), "return 200 hello;");
+    let svg = folder.path("curve.svg");
+    let line = format!(
+        "--json {SHORT} --ca {} --url a=https://{}",
+        pki.ca,
+        nginx.addr()
+    );
+
+    let report = bench(&format!("{line} --sweep rate=400,100 --svg {svg}")).json();
+    let requests = ["100 a second", "400 a second"]
+        .map(|point| number(&result(&report, "a", point)["requests"]));
+    assert_eq!(requests, [20.0, 80.0]);
+    let chart = fs::read_to_string(svg).unwrap();
+    assert_eq!(
+        (
+            chart.matches("<polyline").count(),
+            chart.matches("error-bar").count()
+        ),
+        (1, 2)
+    );
+
+    let report = bench(&format!("{line} --sweep rtt=1ms,60ms --rate 20")).json();
+    assert!(number(&result(&report, "a", "60 ms")["p50_ms"]) >= 60.0);
+    assert_eq!(report["workloads"][0]["rtt_ms"][0], 1.0);
 }
 
 #[test]
@@ -177,6 +213,57 @@ fn bad_usage_is_refused_before_any_load() {
         ("--duration 0s".into(), "--duration"),
         ("--streams 4 --http 1.1".into(), "--http 2"),
         ("--html missing/report.html".into(), "no folder"),
+        ("--rtt 1ms,10ms".into(), "--sweep rtt="),
+        (
+            format!("--url a={url} --rtt hop1=1ms,hop2=1ms"),
+            "only hop 1",
+        ),
+        (format!("--target {url} --rtt hop3=1ms"), "hop3"),
+        ("--modes direct --rtt hop2=1ms".into(), "no proxy"),
+        ("--store embedded --cache-size 0".into(), "for Redis"),
+        (
+            "--modes passthrough --warm-connections 4".into(),
+            "for reencrypt",
+        ),
+        ("--allow-plaintext".into(), "there is none"),
+        ("--header 'Authorization: secret'".into(), "--target"),
+        (
+            format!("--target {url} --header 'Bearer secret'"),
+            "Name: value",
+        ),
+        (
+            format!("--target https://user:secret@{}", closed.addr()),
+            "--header",
+        ),
+        (format!("--target {url} --target {url}/b"), "one https://"),
+        (
+            format!("--target {url} --modes offload"),
+            "--target http://",
+        ),
+        (format!("--target {url} --answers small"), "--answers"),
+        (
+            format!("--target {url} --requests a --method PUT"),
+            "--method",
+        ),
+        (format!("--target {url} --pid a=2147483647"), "no process"),
+        (
+            format!("--url a={url} --url b={url} --core-price 1"),
+            "--pid",
+        ),
+        ("--new-connections 5".into(), "such as 5%"),
+        (
+            "--new-connections 5% --handshakes kept".into(),
+            "--handshakes",
+        ),
+        ("--sweep rate=1,2 --rate 5".into(), "replaces"),
+        ("--find-knee --core-price 1".into(), "--core-price"),
+        ("--chain 4 --modes direct".into(), "--chain"),
+        ("--http 2 --no-levers".into(), "no levers"),
+        ("--peer a=true --peer-buffer 16KiB".into(), "{buffer}"),
+        ("--peer envoy".into(), "LABEL=COMMAND"),
+        ("--json --verbose".into(), "--verbose"),
+        ("--json --csv".into(), "standard output"),
+        ("compare --csv old.json new.json".into(), "overwrite"),
     ];
     for (line, cause) in cases {
         let error = bench(&line).failure(2);
@@ -193,15 +280,26 @@ fn labels_stay_text_in_every_report() {
     let html = folder.path("report.html");
     let svg = folder.path("chart.svg");
     let url = format!("https://{}", nginx.addr());
-    let urls = format!("--url '<script>x</script>={url}' --url '\x1b[2J\"b={url}/<i>'");
+    let urls = format!(
+        "--url '<script>x</script>={url}' --url '\x1b[2J\"b={url}/<i>' --url '@SUM(1,2)|[a](b)={url}'"
+    );
+    let csv = folder.path("report.csv");
+    let markdown = folder.path("report.md");
     let table = bench(&format!(
-        "{SHORT} --ca {} {urls} --html {html} --svg {svg}",
+        "{SHORT} --ca {} {urls} --html {html} --svg {svg} --csv {csv} --markdown {markdown}",
         pki.ca
     ))
     .success();
 
     assert_contains(&table, "<script>x</script>");
     assert!(!table.contains('\x1b'));
+    assert_contains(
+        fs::read_to_string(csv).unwrap(),
+        r#","'@SUM(1,2)|[a](b)",,p99_ms,"#,
+    );
+    let markdown = fs::read_to_string(markdown).unwrap();
+    assert_contains(&markdown, r"| \@SUM(1,2)\|\[a\](b) |");
+    assert!(!markdown.contains(['<', '\x1b']), "{markdown}");
     for file in [html, svg] {
         let markup = fs::read_to_string(file).unwrap();
         assert_contains(&markup, "&lt;script&gt;x&lt;/script&gt;");

@@ -1,47 +1,28 @@
-//! The report as one page that needs no other file and runs no script. maud escapes all text.
+//! A document as one page that needs no other file and runs no script. maud escapes all text.
 
 use maud::{Markup, html};
 
-use super::tables::{self, NOT_DISTINGUISHABLE, Table};
-use super::{chart, text::conditions};
-use crate::report::Report;
+use super::document::{Block, Document};
+use super::table::Table;
+use crate::wording::TOO_NOISY;
 
-pub fn page(report: &Report) -> String {
-    let body = html! {
-        h1 { "everyhop bench" }
-        p.conclusion { (report.conclusion) }
-        ul.conditions {
-            @for line in conditions(report) { li { (line) } }
-            li { "Started " (report.started) }
-        }
-        @if !report.warnings.is_empty() {
-            ul.warnings { @for warning in &report.warnings { li { (warning) } } }
-        }
-        @for workload in report.workloads() {
-            @let results = report.measurements(workload);
-            h2 { (tables::title(report, workload)) }
-            .charts { (chart::cost(&results)) (chart::latency(&results)) }
-            @for table in tables::workload(report, workload) { (render(&table)) }
-        }
-        @for capacity in &report.capacities {
-            h2 { (tables::capacity_title(capacity)) }
-            .charts { (chart::capacity(capacity)) }
-            (render(&tables::capacity(capacity)))
-        }
-        h2 { "How to read this" }
-        p {
-            "Only requests with a good status and the right body count. CPU is for each such request. "
-            @if report.capacities.is_empty() {
-                "Each candidate has one trial in each shuffled round, and a difference is the trimmed mean of the differences within rounds. "
-                "The control is a second copy of one candidate: what separates the two is noise, and widens every interval. "
-                "A difference whose 95% interval includes zero is not distinguishable."
-            } @else {
-                "Latency runs from when a request was due. The safe load is 70% of the highest sustained rate."
+impl Document {
+    pub fn html(&self) -> String {
+        let body = html! {
+            h1 { (self.title) }
+            @for block in &self.blocks {
+                @match block {
+                    Block::Heading(text) => h2 { (text) },
+                    Block::Conclusion(text) => .conclusion { @for paragraph in text.split("\n\n") { p { (paragraph) } } },
+                    Block::Notes(lines) => ul.notes { @for line in lines { li { (line) } } },
+                    Block::Warnings(lines) => ul.warnings { @for line in lines { li { (line) } } },
+                    Block::Table(table) => (render(table)),
+                    Block::Charts(charts) => .charts { @for chart in charts { (chart) } },
+                }
             }
-        }
-    };
-    let title = format!("everyhop bench, {}", report.started);
-    service::html::page(&title, include_str!("page.css"), body)
+        };
+        service::html::page(&self.title, include_str!("page.css"), body)
+    }
 }
 
 fn render(table: &Table) -> Markup {
@@ -53,11 +34,14 @@ fn render(table: &Table) -> Markup {
                     th.text[is_text(column)] scope="col" { (heading.trim()) }
                 }
             } }
-            tbody { @for row in &table.rows { tr {
-                @for (column, text) in row.iter().enumerate() {
-                    td.text[is_text(column)].faint[text == NOT_DISTINGUISHABLE] { (text) }
+            tbody { @for (index, row) in table.rows.iter().enumerate() {
+                @if let Some(title) = table.group_above(index) {
+                    tr { th.group colspan=(row.len()) scope="rowgroup" { span { (title) } } }
                 }
-            } } }
+                tr { @for (column, text) in row.iter().enumerate() {
+                    td.text[is_text(column)].faint[text.ends_with(TOO_NOISY)] { (text) }
+                } }
+            } }
         } }
     }
 }

@@ -1,12 +1,17 @@
 //! Views of a report.
 
-mod chart;
+mod bars;
+mod csv;
+mod curves;
+mod document;
 mod html;
+mod markdown;
+mod sections;
+mod svg;
+mod table;
 mod tables;
 mod terminal;
-mod text;
 
-pub use chart::headline as svg;
-pub use html::page as html;
-pub use terminal::{brief, full};
-pub(crate) use text::{number, parameters};
+pub use csv::{regressions as regressions_csv, report as csv};
+pub use document::Document;
+pub use sections::{Layout, headline_chart as svg, regressions, report as document};

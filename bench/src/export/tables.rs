@@ -1,107 +1,138 @@
-//! The report's tables as rows of text, for the terminal and the page alike.
+//! The report's tables.
 
-use super::text::{number, parameters};
+use super::table::{Column, Table, UNKNOWN, column, figure, text};
+use crate::regression::{Change, Outcome, Regressions};
 use crate::report::{
-    Capacity, Comparison, Component, Difference, Hop, Limit, Measure, Measurement, Report, Stats,
-    Step, Transport,
+    Capacity, Comparison, Cost, Decision, Difference, Hop, LeverEffect, Limit, Measure,
+    Measurement, PROXY, Report, Stats, Step, Transport, WorkloadSettings,
 };
+use crate::wording::{self, component, components, number, parameters};
 
-pub const NOT_DISTINGUISHABLE: &str = "not distinguishable";
-const UNKNOWN: &str = "-";
-const COMPARISONS_PER_TABLE: usize = 4;
-
-pub struct Table {
-    /// A heading may have two lines.
-    pub headings: Vec<String>,
-    pub rows: Vec<Vec<String>>,
-    /// How many of the first columns hold words. The others hold numbers.
-    pub text_columns: usize,
-}
-
-type Column<'a, T> = (String, Box<dyn Fn(&T) -> Option<String> + 'a>);
-
-impl Table {
-    /// Leaves out each column that has nothing to show.
-    fn of<T>(items: &[&T], mut columns: Vec<Column<T>>, text_columns: usize) -> Self {
-        columns.retain(|(_, show)| items.iter().any(|item| show(item).is_some()));
-        let row = |item: &&T| {
-            columns
-                .iter()
-                .map(|(_, show)| show(item).unwrap_or_else(|| UNKNOWN.into()))
-                .collect()
-        };
-        Self {
-            rows: items.iter().map(row).collect(),
-            headings: columns.into_iter().map(|(heading, _)| heading).collect(),
-            text_columns,
-        }
-    }
-}
-
-fn text<'a, T>(heading: &str, show: impl Fn(&T) -> String + 'a) -> Column<'a, T> {
-    (heading.into(), Box::new(move |item| Some(show(item))))
-}
-
-fn figure<'a, T>(heading: &str, value: impl Fn(&T) -> Option<f64> + 'a) -> Column<'a, T> {
-    (
-        heading.into(),
-        Box::new(move |item| value(item).map(number)),
-    )
-}
+/// More would not fit a terminal.
+const COMPARISONS_PER_TABLE: usize = 2;
 
 fn stat<'a>(heading: &str, get: impl Fn(&Stats) -> Option<f64> + 'a) -> Column<'a, Measurement> {
     figure(heading, move |result: &Measurement| get(&result.stats))
 }
 
+fn label<'a>() -> Column<'a, Measurement> {
+    text("", |result: &Measurement| result.label.clone())
+}
+
 fn rates<'a>() -> Vec<Column<'a, Measurement>> {
     vec![
-        text("", |result: &Measurement| result.label.clone()),
+        label(),
         stat("requests\na second", |s| Some(s.requests_per_second)),
         stat("\nerrors", |s| Some(s.errors as f64)),
+        stat("core\nµs", |s| s.core_us),
     ]
 }
 
-fn cpu<'a>() -> impl Iterator<Item = Column<'a, Measurement>> {
-    let components = Component::ALL.map(|component| {
-        let heading = format!("{}\nCPU µs", component.name());
-        stat(&heading, move |s| s.cpu_us.get(&component).copied())
-    });
-    let total = stat("total\nCPU µs", |s| s.total_cpu_us);
-    components.into_iter().chain([total])
+/// The workload and its load, with the size of its answers.
+pub fn title(report: &Report, workload: &WorkloadSettings) -> String {
+    let results = report.results_of(&workload.name);
+    let mut title = wording::workload(workload);
+    let behind = results
+        .iter()
+        .filter(|r| workload.rate.is_some_and(|rate| r.stats.fell_behind(rate)));
+    let behind = Vec::from_iter(behind.map(|result| result.label.as_str()));
+    if !behind.is_empty() {
+        title += &format!(", which {} did not serve", behind.join(", "));
+    }
+    match results.iter().find_map(|result| result.stats.answer_bytes) {
+        Some(bytes) if bytes >= 1000.0 => format!("{title}: {} kB an answer", number(bytes / 1e3)),
+        Some(bytes) => format!("{title}: {bytes:.0} bytes an answer"),
+        None => title,
+    }
+}
+
+/// A closed loop's latency is mostly its queue, so it gives way to that of a stated rate.
+pub fn shows_latency(report: &Report, workload: &WorkloadSettings) -> bool {
+    workload.rate.is_some() || report.workloads.iter().all(|other| other.rate.is_none())
+}
+
+/// Every candidate in every workload.
+pub fn summary(report: &Report) -> Table {
+    let results: Vec<_> = report.results.iter().collect();
+    let latency = |heading, measure: Measure| {
+        figure(heading, move |result: &Measurement| {
+            let is_shown = shows_latency(report, report.workload(&result.workload)?);
+            measure.of(&result.stats).filter(|_| is_shown)
+        })
+    };
+    let mut columns = rates();
+    columns.extend([
+        latency("p50\nms", Measure::P50Ms),
+        latency("p99\nms", Measure::P99Ms),
+        stat("proxy\nCPU µs", |s| s.cpu_us.get(PROXY).copied()),
+        stat("total\nCPU µs", |s| s.total_cpu_us),
+        column("double TLS adds\nCPU µs", |result: &Measurement| {
+            let mut pairs = report.comparisons_of(&result.workload).into_iter();
+            let pair = pairs.find(|pair| pair.double_tls && pair.against == result.label)?;
+            pair.differences
+                .get(&Measure::TotalCpuUs)
+                .map(wording::change)
+        }),
+    ]);
+    let group = |result: &&Measurement| match report.workload(&result.workload) {
+        Some(workload) => title(report, workload),
+        None => result.workload.clone(),
+    };
+    Table::of(&results, columns, 1).grouped(results.iter().map(group))
+}
+
+/// A row for each kind of cost, and a column for each pair.
+pub fn costs(report: &Report, decision: &Decision) -> Vec<Table> {
+    let column = |cost: &Cost| {
+        let comparison = report.comparison(&decision.workload, &cost.label, &cost.against);
+        let measures = [
+            Measure::P50Ms,
+            Measure::MeanMs,
+            Measure::P99Ms,
+            Measure::TotalCpuUs,
+        ];
+        let found = |measure| {
+            (
+                wording::measure(measure),
+                comparison.and_then(|c| c.differences.get(&measure).copied()),
+            )
+        };
+        let mut rows = Vec::from(measures.map(found));
+        rows.extend([("cores", cost.cores), ("money a month", cost.money_a_month)]);
+        (format!("{}\nminus {}", cost.label, cost.against), rows)
+    };
+    side_by_side(&Vec::from_iter(decision.costs.iter().map(column)))
+}
+
+pub fn levers(decision: &Decision) -> Table {
+    let against = decision.levers_against.as_deref().unwrap_or_default();
+    let change = |heading, get: fn(&LeverEffect) -> Option<Difference>| {
+        column(heading, move |effect| {
+            get(effect).as_ref().map(wording::change)
+        })
+    };
+    let columns = vec![
+        text(
+            &format!("how each lever changes the\ncost against {against}"),
+            |effect: &LeverEffect| effect.lever.description().into(),
+        ),
+        change("\nmean ms", |effect| effect.mean_ms),
+        change("\ncores", |effect| effect.cores),
+    ];
+    Table::of(&Vec::from_iter(&decision.levers), columns, 1)
 }
 
 /// Everything about one workload.
 pub fn workload(report: &Report, workload: &str) -> Vec<Table> {
     let results = report.measurements(workload);
-    let mut tables = vec![speed(&results), cost(&results), hops(&results)];
-    for some in report
-        .comparisons_of(workload)
-        .chunks(COMPARISONS_PER_TABLE)
-    {
-        tables.push(differences(some, &Measure::ALL));
-    }
-    tables.retain(|table| table.headings.len() > 1);
+    let mut tables = vec![
+        speed(&results),
+        distribution(&results),
+        cost(&results),
+        hops(&results),
+    ];
+    tables.extend(differences(&report.comparisons_of(workload), &Measure::ALL));
     tables
-}
-
-/// The workload's name, with the size of its answers.
-pub fn title(report: &Report, workload: &str) -> String {
-    let results = report.measurements(workload);
-    match results.iter().find_map(|result| result.stats.answer_bytes) {
-        Some(bytes) if bytes >= 1000.0 => {
-            format!("{workload} ({} kB an answer)", number(bytes / 1e3))
-        }
-        Some(bytes) => format!("{workload} ({bytes:.0} bytes an answer)"),
-        None => workload.into(),
-    }
-}
-
-pub fn summary(results: &[&Measurement]) -> Table {
-    let mut columns = rates();
-    columns.push(stat("p50\nms", |s| s.p50_ms));
-    columns.push(stat("p99\nms", |s| s.p99_ms));
-    columns.extend(cpu());
-    Table::of(results, columns, 1)
 }
 
 fn speed(results: &[&Measurement]) -> Table {
@@ -110,24 +141,47 @@ fn speed(results: &[&Measurement]) -> Table {
         stat("first byte\np50 ms", |s| s.first_byte_p50_ms),
         stat("\np99", |s| s.first_byte_p99_ms),
         stat("\np99.9", |s| s.first_byte_p999_ms),
-        stat("last byte\np50 ms", |s| s.p50_ms),
-        stat("\np99", |s| s.p99_ms),
-        stat("\np99.9", |s| s.p999_ms),
+        stat("last byte\nmean ms", |s| s.mean_ms),
     ]);
     Table::of(results, columns, 1)
 }
 
+fn distribution(results: &[&Measurement]) -> Table {
+    let mut columns = vec![text("last byte, ms", |result: &Measurement| {
+        result.label.clone()
+    })];
+    columns.extend(
+        [0.0, 25.0, 50.0, 75.0, 90.0, 95.0, 99.0, 99.9, 100.0].map(|percentile| {
+            figure(
+                &wording::percentile(percentile),
+                move |result: &Measurement| {
+                    let mut all = result.distribution.iter();
+                    all.find(|quantile| quantile.percentile == percentile)
+                        .map(|quantile| quantile.ms)
+                },
+            )
+        }),
+    );
+    Table::of(results, columns, 1)
+}
+
 fn cost(results: &[&Measurement]) -> Table {
-    let mut columns = vec![text("", |result: &Measurement| result.label.clone())];
-    columns.extend(cpu());
-    columns.extend(Component::ALL.map(|component| {
-        figure(
-            &format!("{}\nMiB", component.name()),
+    let names = components(results);
+    let mut columns = vec![label()];
+    for &name in &names {
+        columns.push(stat(&format!("{}\nCPU µs", component(name)), move |s| {
+            s.cpu_us.get(name).copied()
+        }));
+    }
+    columns.push(stat("total\nCPU µs", |s| s.total_cpu_us));
+    for &name in &names {
+        columns.push(figure(
+            &format!("{}\nMiB", component(name)),
             move |result: &Measurement| {
-                Some(*result.memory_bytes.get(&component)? as f64 / f64::from(1 << 20))
+                Some(*result.memory_bytes.get(name)? as f64 / f64::from(1 << 20))
             },
-        )
-    }));
+        ));
+    }
     columns.push(stat("computed\nmean ms", |s| s.backend_computed_ms));
     columns.push(stat("delivered\nmean ms", |s| s.backend_delivered_ms));
     Table::of(results, columns, 1)
@@ -160,6 +214,7 @@ fn hops(results: &[&Measurement]) -> Table {
             .into(),
         rows,
         text_columns: 4,
+        groups: Vec::new(),
     }
 }
 
@@ -167,60 +222,71 @@ fn negotiated(hop: &Hop) -> String {
     match hop.transport {
         Transport::Passthrough => "hop 1's session, relayed".into(),
         Transport::Plaintext => "plaintext".into(),
-        Transport::Tls if hop.sessions.is_empty() => "no TLS handshake was seen".into(),
+        Transport::Tls if hop.sessions.is_empty() => "TLS; no handshake was seen".into(),
         Transport::Tls => Vec::from_iter(parameters(hop)).join(" and "),
     }
 }
 
 /// A row for each measure, and a column for each comparison.
-pub fn differences(comparisons: &[&Comparison], measures: &[Measure]) -> Table {
-    let mut columns = vec![text(
-        "difference, with\nits 95% interval",
-        |measure: &Measure| measure_name(*measure).into(),
-    )];
-    for comparison in comparisons {
-        let heading = format!("{}\nminus {}", comparison.label, comparison.against);
-        columns.push((
-            heading,
-            Box::new(|measure| comparison.differences.get(measure).map(difference)),
-        ));
-    }
-    let seen = measures.iter().filter(|measure| {
-        comparisons
-            .iter()
-            .any(|c| c.differences.contains_key(measure))
-    });
-    Table::of(&seen.collect::<Vec<_>>(), columns, 1)
-}
-
-fn measure_name(measure: Measure) -> &'static str {
-    match measure {
-        Measure::TotalCpuUs => "total CPU µs",
-        Measure::ProxyCpuUs => "proxy CPU µs",
-        Measure::FirstByteP50Ms => "first byte p50 ms",
-        Measure::P50Ms => "last byte p50 ms",
-        Measure::P99Ms => "last byte p99 ms",
-        Measure::RequestsPerSecond => "requests a second",
-    }
-}
-
-fn difference(difference: &Difference) -> String {
-    let Difference {
-        base,
-        change,
-        interval: Some([_, high]),
-        distinguishable: true,
-    } = *difference
-    else {
-        return NOT_DISTINGUISHABLE.into();
+pub fn differences(comparisons: &[&Comparison], measures: &[Measure]) -> Vec<Table> {
+    let column = |comparison: &&Comparison| {
+        let row = |measure: &Measure| {
+            (
+                wording::measure(*measure),
+                comparison.differences.get(measure).copied(),
+            )
+        };
+        (
+            format!("{}\nminus {}", comparison.label, comparison.against),
+            measures.iter().map(row).collect(),
+        )
     };
-    let sign = if change > 0.0 { "+" } else { "" };
-    format!(
-        "{sign}{} ±{} ({:+.0}%)",
-        number(change),
-        number(high - change),
-        change / base * 100.0
-    )
+    side_by_side(&Vec::from_iter(comparisons.iter().map(column)))
+}
+
+/// A heading, and a named difference for each row.
+type Differences<'a> = (String, Vec<(&'a str, Option<Difference>)>);
+
+fn side_by_side(all: &[Differences]) -> Vec<Table> {
+    let table = |some: &[Differences]| {
+        let names = &some[0].1;
+        let has_figure = |row: &usize| some.iter().any(|(_, rows)| rows[*row].1.is_some());
+        let shown: Vec<usize> = (0..names.len()).filter(has_figure).collect();
+        let mut columns = vec![text("difference, with its\n95% interval", |row: &usize| {
+            names[*row].0.into()
+        })];
+        for (heading, rows) in some {
+            columns.push(column(heading, |row: &usize| {
+                rows[*row].1.as_ref().map(wording::difference)
+            }));
+        }
+        Table::of(&Vec::from_iter(&shown), columns, 1)
+    };
+    all.chunks(COMPARISONS_PER_TABLE).map(table).collect()
+}
+
+pub fn regressions(regressions: &Regressions) -> Table {
+    let columns = vec![
+        text("", |change: &Change| change.label.clone()),
+        text("", |change: &Change| {
+            wording::measure(change.measure).into()
+        }),
+        figure("old", |change: &Change| Some(change.difference.base)),
+        figure("new", |change: &Change| {
+            Some(change.difference.base + change.difference.change)
+        }),
+        text("change, with its 95% interval", |change: &Change| {
+            wording::change(&change.difference)
+        }),
+        text("", |change: &Change| match change.outcome {
+            Outcome::Ok => "ok".into(),
+            Outcome::TooNoisy => wording::TOO_NOISY.into(),
+            Outcome::Regression => "REGRESSION".into(),
+        }),
+    ];
+    let changes = &regressions.changes;
+    Table::of(&Vec::from_iter(changes), columns, 2)
+        .grouped(changes.iter().map(|change| change.workload.clone()))
 }
 
 pub fn capacity_title(capacity: &Capacity) -> String {

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use certs::{Negotiated, Verifier};
 use rustls::ClientConfig;
@@ -40,6 +40,8 @@ pub struct Response {
     pub status: u16,
     pub body: Body,
     pub session: Option<Session>,
+    /// Without the handshakes.
+    pub latency: Duration,
 }
 
 pub struct Session {
@@ -57,12 +59,15 @@ impl Endpoint {
         let exchange = async {
             let (mut connection, session) = self.dialer(http, Handshake::Full).dial().await?;
             let mut body = Body::buffered();
-            let reply = connection.get(request, &mut body).await?;
+            let sent = Instant::now();
+            let reply = connection.send(request, &mut body).await?;
+            let latency = sent.elapsed();
             connection.close().await;
             Ok(Response {
                 status: reply.status,
                 body,
                 session,
+                latency,
             })
         };
         tokio::time::timeout(timeout, exchange)
@@ -133,14 +138,14 @@ pub(super) enum Connection {
 }
 
 impl Connection {
-    pub async fn get(
+    pub async fn send(
         &mut self,
         request: &Request,
         body: &mut Body,
     ) -> Result<ResponseInfo, Failure> {
         match self {
-            Self::One(connection) => connection.get(&request.http1, body).await,
-            Self::Two(connection) => connection.get(&request.uri, body).await,
+            Self::One(connection) => connection.send(request, body).await,
+            Self::Two(connection) => connection.send(request, body).await,
         }
     }
 

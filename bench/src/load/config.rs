@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use crate::workload::{Handshake, Http};
+use crate::workload::Workload;
 
 #[derive(Clone, Copy)]
 pub struct LoadConfig {
-    pub http: Http,
-    pub handshake: Handshake,
+    pub workload: Workload,
     pub connections: usize,
     /// Requests in flight on each kept-alive HTTP/2 connection.
     pub streams: usize,
@@ -19,15 +18,17 @@ impl LoadConfig {
         self.connections * self.users_per_client()
     }
 
-    pub fn is_multiplexed(&self) -> bool {
-        self.http == Http::Two && self.handshake == Handshake::KeepAlive
-    }
-
     pub(super) fn users_per_client(&self) -> usize {
-        if self.is_multiplexed() {
+        if self.workload.is_multiplexed() {
             self.streams
         } else {
             1
         }
+    }
+
+    /// Whether the request with this number gets a new connection. They are evenly spaced.
+    pub(super) fn is_new_connection(&self, number: u64) -> bool {
+        let so_far = |requests: u64| (requests as f64 * self.workload.new_share) as u64;
+        so_far(number + 1) > so_far(number)
     }
 }

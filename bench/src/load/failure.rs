@@ -26,7 +26,7 @@ pub enum Failure {
         "sent a body that differs from its first; if it may, name text that it contains with --expect"
     )]
     OtherBody,
-    #[error("sent a body without the text of --expect")]
+    #[error("sent a body without the expected text")]
     MissingText,
 }
 

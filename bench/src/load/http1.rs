@@ -5,7 +5,7 @@ use std::time::Instant;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::failure::Failure;
-use super::request::{Body, ResponseInfo};
+use super::request::{Body, Request, ResponseInfo};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_HEADERS: usize = 128;
@@ -35,14 +35,20 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Connection<S> {
         }
     }
 
-    pub async fn get(&mut self, request: &[u8], body: &mut Body) -> Result<ResponseInfo, Failure> {
-        self.stream.write_all(request).await?;
+    pub async fn send(
+        &mut self,
+        request: &Request,
+        body: &mut Body,
+    ) -> Result<ResponseInfo, Failure> {
+        for part in &request.http1 {
+            self.stream.write_all(part).await?;
+        }
         self.stream.flush().await?;
         self.stream.fill_buf().await?;
         let first_byte = Instant::now();
 
         let head = loop {
-            let head = Head::parse(self.read_headers().await?)?;
+            let head = Head::parse(self.read_headers().await?, request.head.method())?;
             if head.status >= 200 {
                 break head;
             }
@@ -121,7 +127,7 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Connection<S> {
 }
 
 impl Head {
-    fn parse(bytes: &[u8]) -> Result<Self, Failure> {
+    fn parse(bytes: &[u8], method: &http::Method) -> Result<Self, Failure> {
         let mut headers = [const { std::mem::MaybeUninit::uninit() }; MAX_HEADERS];
         let mut response = httparse::Response::new(&mut []);
         httparse::ParserConfig::default()
@@ -144,7 +150,7 @@ impl Head {
                     .any(|item| item.trim().eq_ignore_ascii_case(token))
             })
         };
-        let framing = if matches!(status, 204 | 304) {
+        let framing = if matches!(status, 204 | 304) || method == http::Method::HEAD {
             Framing::Length(0)
         } else if has_token("transfer-encoding", "chunked") {
             Framing::Chunked
@@ -184,7 +190,9 @@ mod tests {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .build()
             .unwrap();
-        let reply = runtime.block_on(Connection::new(stream).get(b"", &mut body))?;
+        let url = http::Uri::from_static("https://localhost/");
+        let request = Request::new(&url, &Default::default()).unwrap();
+        let reply = runtime.block_on(Connection::new(stream).send(&request, &mut body))?;
         Ok((reply, body.bytes().to_vec()))
     }
 

@@ -7,7 +7,7 @@ use h2::client::SendRequest;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::failure::Failure;
-use super::request::{Body, ResponseInfo};
+use super::request::{Body, Request, ResponseInfo};
 
 /// Large enough that flow control never limits the server.
 const WINDOW: u32 = 1 << 30;
@@ -32,11 +32,19 @@ impl Connection {
         Ok(Self(sender))
     }
 
-    pub async fn get(&mut self, uri: &http::Uri, body: &mut Body) -> Result<ResponseInfo, Failure> {
-        let mut request = http::Request::new(());
-        *request.uri_mut() = uri.clone();
+    pub async fn send(
+        &mut self,
+        request: &Request,
+        body: &mut Body,
+    ) -> Result<ResponseInfo, Failure> {
         std::future::poll_fn(|context| self.0.poll_ready(context)).await?;
-        let (head, mut stream) = self.0.send_request(request, true)?.0.await?.into_parts();
+        let (response, mut upload) = self
+            .0
+            .send_request(request.head.clone(), request.body.is_empty())?;
+        if !request.body.is_empty() {
+            upload.send_data(request.body.clone(), true)?;
+        }
+        let (head, mut stream) = response.await?.into_parts();
         let first_byte = Instant::now();
         let mut unreleased = 0;
         while let Some(bytes) = stream.data().await.transpose()? {

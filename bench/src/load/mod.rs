@@ -19,9 +19,9 @@ use futures_util::future::try_join_all;
 pub use client::{Endpoint, Response, TlsClient};
 pub use config::LoadConfig;
 pub use failure::Failure;
-pub use request::{Body, Request, RequestSet};
+pub use request::{Body, Expected, Request, RequestSet, Template};
 pub use schedule::LoadModel;
-pub use totals::{HandshakeCounts, Totals, add_handshakes};
+pub use totals::{Buckets, HandshakeCounts, Totals, add_handshakes};
 
 use crate::worker::Worker;
 use crate::workload::Handshake;
@@ -56,11 +56,12 @@ impl<'a> Load<'a> {
             let mut batch = empty();
             for number in first..config.connections.min(first + OPENING_BATCH) {
                 let client = Client::new(endpoint, requests, config);
-                let streams = (0..config.users_per_client())
-                    .map(|stream| VirtualUser::new(&client, number * 7 + stream));
+                let streams = (0..config.users_per_client()).map(|_| VirtualUser::new(&client));
                 batch.users_by_worker[number % workers.len()].extend(streams);
             }
-            if config.handshake != Handshake::Full {
+            if config.workload.keeps_connections()
+                || config.workload.handshake == Handshake::Resumed
+            {
                 let one_request_each = LoadModel::default();
                 opening.add(&batch.run(one_request_each).await?);
             }

@@ -18,14 +18,14 @@ pub struct LoadModel {
     /// Without one the loop is closed: a user's next request is due when its last one ends, and
     /// each user sends at least one.
     pub rate: Option<f64>,
+    /// Requests are numbered from here. A request's number decides what it asks for, and whether it
+    /// opens a connection, so loads that start at one number are the same.
+    pub first_number: u64,
 }
 
-impl LoadModel {
-    /// The same load for a fifth of the time, which fills caches and pools and is not counted.
-    pub fn warm_up(mut self) -> Self {
-        self.length /= 5;
-        self
-    }
+pub struct Slot {
+    pub due: Instant,
+    pub number: u64,
 }
 
 impl Schedule {
@@ -37,19 +37,32 @@ impl Schedule {
         }
     }
 
+    /// A load of no length only opens each user's connection.
+    pub fn is_opening(&self) -> bool {
+        self.model.length.is_zero()
+    }
+
     /// For a user that is free at `now`, and has sent `sent` requests.
-    pub fn next(&self, now: Instant, sent: u64) -> Option<Instant> {
-        let LoadModel { length, rate } = self.model;
-        let Some(rate) = rate else {
-            return (sent == 0 || now < self.start + length).then_some(now);
+    pub fn next(&self, now: Instant, sent: u64) -> Option<Slot> {
+        let LoadModel { length, rate, .. } = self.model;
+        let taken = self.taken.fetch_add(1, Ordering::Relaxed);
+        let due = match rate {
+            None => (sent == 0 || now < self.start + length).then_some(now),
+            Some(rate) => {
+                let offset = taken as f64 / rate;
+                (offset < length.as_secs_f64())
+                    .then(|| self.start + Duration::from_secs_f64(offset))
+            }
         };
-        let offset = self.taken.fetch_add(1, Ordering::Relaxed) as f64 / rate;
-        (offset < length.as_secs_f64()).then(|| self.start + Duration::from_secs_f64(offset))
+        Some(Slot {
+            due: due?,
+            number: self.model.first_number + taken,
+        })
     }
 
     /// The time to divide by for a rate, from each user's busy time and the lowest latency.
     pub fn span(&self, busy_times: &[Duration], min_latency: Duration) -> Duration {
-        let LoadModel { length, rate } = self.model;
+        let LoadModel { length, rate, .. } = self.model;
         let Some(rate) = rate else {
             // The mean, because the maximum would include the tail in which few users are active.
             return busy_times.iter().sum::<Duration>() / busy_times.len() as u32;
@@ -75,11 +88,13 @@ mod tests {
             LoadModel {
                 length: SECOND,
                 rate: Some(4.0),
+                first_number: 0,
             },
         );
         let due = std::iter::from_fn(|| schedule.next(start + 5 * SECOND, 1));
         assert_eq!(
-            due.map(|due| (due - start).as_millis()).collect::<Vec<_>>(),
+            due.map(|slot| (slot.due - start).as_millis())
+                .collect::<Vec<_>>(),
             [0, 250, 500, 750]
         );
         assert_eq!(
@@ -97,12 +112,13 @@ mod tests {
             LoadModel {
                 length: SECOND,
                 rate: None,
+                first_number: 0,
             },
         );
         assert_eq!(
-            schedule.next(start + SECOND / 2, 1),
+            schedule.next(start + SECOND / 2, 1).map(|slot| slot.due),
             Some(start + SECOND / 2)
         );
-        assert_eq!(schedule.next(start + SECOND, 1), None);
+        assert!(schedule.next(start + SECOND, 1).is_none());
     }
 }

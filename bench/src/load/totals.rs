@@ -76,6 +76,9 @@ impl Totals {
     }
 }
 
+/// Each latency that occurred, in nanoseconds and rising order, with its count.
+pub type Buckets = Vec<(u64, u64)>;
+
 /// Nanoseconds, to three significant digits.
 pub struct Latencies(Histogram<u64>);
 
@@ -92,6 +95,17 @@ impl Latencies {
 
     pub(super) fn min(&self) -> Duration {
         Duration::from_nanos(self.0.min())
+    }
+
+    pub fn buckets(&self) -> Buckets {
+        let recorded = self.0.iter_recorded();
+        recorded
+            .map(|bucket| (bucket.value_iterated_to(), bucket.count_at_value()))
+            .collect()
+    }
+
+    pub fn mean_ms(&self) -> Option<f64> {
+        (!self.0.is_empty()).then(|| self.0.mean() / 1e6)
     }
 
     pub fn milliseconds(&self, percentile: f64) -> Option<f64> {

@@ -10,9 +10,9 @@ use tokio::time::{timeout, timeout_at};
 use super::client::{Connection, Dialer, Endpoint};
 use super::failure::Failure;
 use super::request::{Body, Request, RequestSet, ResponseInfo};
-use super::{config::LoadConfig, http2, schedule::Schedule, totals::Totals};
+use super::schedule::{Schedule, Slot};
+use super::{config::LoadConfig, http2, totals::Totals};
 use crate::timer::Timer;
-use crate::workload::Handshake;
 
 /// A server may close a connection that has been idle this long without it being a fault.
 const IDLE: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub struct Client {
 impl Client {
     pub fn new(endpoint: &Endpoint, requests: &RequestSet, config: LoadConfig) -> Arc<Self> {
         Arc::new(Self {
-            dialer: endpoint.dialer(config.http, config.handshake),
+            dialer: endpoint.dialer(config.workload.http, config.workload.handshake),
             requests: requests.clone(),
             config,
             multiplexed: Default::default(),
@@ -39,24 +39,26 @@ impl Client {
 
 pub struct VirtualUser {
     client: Arc<Client>,
+    /// The one that is kept alive.
     connection: Option<Connection>,
+    /// One that was opened for a single request. It is closed once that has been timed.
+    used_once: Option<Connection>,
     /// Which of the client's HTTP/2 connections this user used last.
     generation: u64,
     /// Handshakes that are not yet counted.
     sessions: Vec<Negotiated>,
-    position: usize,
     timer: Timer,
     pub idle_since: Instant,
 }
 
 impl VirtualUser {
-    pub fn new(client: &Arc<Client>, position: usize) -> Self {
+    pub fn new(client: &Arc<Client>) -> Self {
         Self {
             client: client.clone(),
             connection: None,
             generation: 0,
             sessions: Vec::new(),
-            position,
+            used_once: None,
             timer: Timer::default(),
             idle_since: Instant::now(),
         }
@@ -70,20 +72,32 @@ impl VirtualUser {
         let client = self.client.clone();
         let mut now = Instant::now();
         let mut sent = 0;
-        while let Some(due) = schedule.next(now, sent) {
+        while let Some(Slot { due, number }) = schedule.next(now, sent) {
             if due > now {
                 self.timer
                     .until(due)
                     .await
                     .context("the load generator cannot set a timer")?;
             }
-            self.position += 1;
-            let request = &client.requests[self.position % client.requests.len()];
+            let request = client.requests.pick(number);
             let mut body = request.empty_body();
+            let is_new = if schedule.is_opening() {
+                !client.config.workload.keeps_connections()
+            } else {
+                client.config.is_new_connection(number)
+            };
             let deadline = due + client.config.timeout;
             let reply = if now < deadline {
-                let reply = timeout_at(deadline.into(), self.send(request, &mut body, due)).await;
-                reply.unwrap_or(Err(Failure::Timeout))
+                let exchange = async {
+                    if is_new {
+                        Box::pin(self.send_on_new_connection(request, &mut body)).await
+                    } else {
+                        self.send(request, &mut body, due).await
+                    }
+                };
+                timeout_at(deadline.into(), exchange)
+                    .await
+                    .unwrap_or(Err(Failure::Timeout))
             } else {
                 Err(Failure::Timeout)
             };
@@ -91,9 +105,9 @@ impl VirtualUser {
             sent += 1;
             self.idle_since = now;
 
-            let first_byte = reply.and_then(|reply| match reply.status {
-                200..300 => request.check(&body).map(|()| reply.first_byte),
-                status => Err(Failure::Status(status)),
+            let first_byte = reply.and_then(|reply| {
+                request.check_status(reply.status)?;
+                request.check(&body).map(|()| reply.first_byte)
             });
             {
                 let mut totals = totals.lock().unwrap_or_else(PoisonError::into_inner);
@@ -102,19 +116,32 @@ impl VirtualUser {
                     Ok(first_byte) => {
                         totals.record_success(first_byte - due, now - due, body.fingerprint.length)
                     }
-                    Err(failure) => totals.record_failure(failure.to_string(), 1),
+                    Err(failure) => totals.record_failure(request.describe(&failure), 1),
                 }
             }
-            if client.config.handshake != Handshake::KeepAlive {
-                self.disconnect().await;
+            if let Some(connection) = self.used_once.take() {
+                let _ = timeout(client.config.timeout, connection.close()).await;
                 now = Instant::now();
             }
         }
         Ok(self)
     }
 
-    pub async fn close(mut self) {
-        self.disconnect().await;
+    pub async fn close(self) {
+        if let Some(connection) = self.connection {
+            let _ = timeout(self.client.config.timeout, connection.close()).await;
+        }
+    }
+
+    async fn send_on_new_connection(
+        &mut self,
+        request: &Request,
+        body: &mut Body,
+    ) -> Result<ResponseInfo, Failure> {
+        let (connection, session) = self.client.dialer.dial().await?;
+        self.sessions
+            .extend(session.map(|session| session.negotiated));
+        self.used_once.insert(connection).send(request, body).await
     }
 
     /// Retries only after a graceful GOAWAY, or when the server had closed an idle connection.
@@ -130,7 +157,7 @@ impl VirtualUser {
                 Some(connection) => connection,
                 None => Box::pin(self.connect()).await?,
             };
-            match connection.get(request, body).await {
+            match connection.send(request, body).await {
                 Ok(reply) => {
                     self.connection = reply.reusable.then_some(connection);
                     return Ok(reply);
@@ -163,11 +190,5 @@ impl VirtualUser {
             *multiplexed = (Some(shared.clone()), self.generation);
         }
         Ok(connection)
-    }
-
-    async fn disconnect(&mut self) {
-        if let Some(connection) = self.connection.take() {
-            let _ = timeout(self.client.config.timeout, connection.close()).await;
-        }
     }
 }

@@ -1,75 +1,93 @@
-//! The workloads, checks and defaults that depend on several flags.
+//! The workloads and defaults that depend on several flags.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use certs::{Files, Identity, Policy, Purpose, Trust, Verifier};
 
-use super::values::Labelled;
-use super::{LoadOptions, MAX_CONCURRENCY, Options, StackOptions};
+use super::values::Sweep;
+use super::{LoadOptions, Options, ServiceOptions};
 use crate::affinity::{self, Affinity};
-use crate::delay::RoundTrips;
-use crate::load::{LoadConfig, TlsClient};
+use crate::load::TlsClient;
 use crate::procfs;
-use crate::workload::{AnswerSize, Handshake, Http, Mode, Workload, name};
+use crate::workload::{AnswerSize, Handshake, Http, Mode, Workload};
 
-const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(110);
+const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(114);
+const DEMO_TIME_LIMIT: Duration = Duration::from_secs(24);
+const DEFAULT_NEW_SHARE: f64 = 0.05;
+const DEFAULT_CORE_PRICE: f64 = 0.04;
+/// As in the shipped configurations.
+const WARM_CONNECTIONS: usize = 8;
 
 impl Options {
-    /// What clap cannot check one flag at a time.
-    pub fn validate(&self) -> Result<()> {
-        let mut labels = Vec::new();
-        if self.has_own_stack() {
-            labels.extend(self.stack.modes().iter().map(name));
-        }
-        labels.extend(self.labelled().map(|named| named.label.clone()));
-        for (index, label) in labels.iter().enumerate() {
-            ensure!(
-                !labels[..index].contains(label),
-                "two candidates have the label {label:?}; give each its own"
-            );
-        }
-        let workloads = self.workloads();
-        let configs = || workloads.iter().map(|workload| self.load.config(*workload));
-        ensure!(
-            configs().all(|config| config.concurrency() <= MAX_CONCURRENCY),
-            "--connections times --streams is over {MAX_CONCURRENCY}"
-        );
-        ensure!(
-            self.load.streams.is_none() || configs().any(|config| config.is_multiplexed()),
-            "--streams is for kept-alive HTTP/2; add --http 2"
-        );
-        let [first_hop, later_hops @ ..] = self.load.round_trips().0;
-        ensure!(
-            self.has_own_stack()
-                || !first_hop.is_zero()
-                || later_hops.iter().all(Duration::is_zero),
-            "with --url, --rtt can delay only hop 1; the other hops are inside the deployment"
-        );
-        Ok(())
+    pub(crate) fn starts_proxies(&self) -> bool {
+        self.service.url.is_empty()
     }
 
-    pub(crate) fn has_own_stack(&self) -> bool {
-        self.urls.url.is_empty()
+    pub(crate) fn starts_backend(&self) -> bool {
+        self.starts_proxies() && self.service.target.is_empty()
     }
 
-    pub fn server_threads(&self) -> usize {
+    pub(crate) fn modes(&self) -> Vec<Mode> {
+        let mut all = clap::ValueEnum::value_variants().to_vec();
+        if self.stack.chain.is_some() {
+            all = vec![Mode::Passthrough, Mode::Reencrypt];
+        } else if !self.starts_backend() && self.service.plaintext_urls() == 0 {
+            all.retain(|mode| *mode != Mode::Offload);
+        }
+        distinct_or_default(&self.stack.modes, &all)
+    }
+
+    /// The mode of single TLS that levers are measured against, if double TLS runs too.
+    pub(crate) fn single_tls(&self) -> Option<Mode> {
+        let modes = self.modes();
+        let single = [Mode::Passthrough, Mode::Offload]
+            .into_iter()
+            .find(|mode| modes.contains(mode));
+        single.filter(|_| self.starts_proxies() && modes.contains(&Mode::Reencrypt))
+    }
+
+    pub(crate) fn server_threads(&self) -> usize {
         self.threads.unwrap_or(1)
     }
 
-    pub fn load_threads(&self) -> usize {
-        let threads = self.threads.filter(|_| !self.has_own_stack());
-        let given = self.load.load_threads.or(threads);
-        let wanted = given.unwrap_or((procfs::cpus() / 4).max(1));
-        wanted.min(self.load.connections())
+    pub(super) fn given_load_threads(&self) -> Option<usize> {
+        let threads = self.threads.filter(|_| !self.starts_proxies());
+        self.load.load_threads.or(threads)
+    }
+
+    pub(crate) fn load_threads(&self) -> usize {
+        let usual = (procfs::cpus() / 4).clamp(1, self.load.most_connections());
+        self.given_load_threads().unwrap_or(usual)
+    }
+
+    /// Off in front of the user's service, since some servers close a connection that sends nothing.
+    pub(crate) fn warm_connections(&self) -> usize {
+        let usual = if self.starts_backend() {
+            WARM_CONNECTIONS
+        } else {
+            0
+        };
+        self.stack.warm_connections.unwrap_or(usual)
+    }
+
+    pub(crate) fn core_price(&self) -> f64 {
+        self.decision.core_price.unwrap_or(DEFAULT_CORE_PRICE)
     }
 
     pub(crate) fn affinity(&self) -> Result<Affinity> {
-        if self.stack.no_pin || !self.has_own_stack() {
+        if self.stack.no_pin || !self.starts_proxies() {
             return Ok(Affinity::default());
         }
         let cpus = affinity::allowed()?;
+        if self.stack.chain.is_some() {
+            return Affinity::with_proxy_alone(&cpus, self.load_threads(), self.server_threads())
+                .context(
+                    "--chain needs more CPUs than --threads, so that the proxies have their own",
+                )
+                .map_err(service::usage);
+        }
         Ok(Affinity::among(
             &cpus,
             self.load_threads(),
@@ -77,33 +95,74 @@ impl Options {
         ))
     }
 
-    pub(crate) fn labelled(&self) -> impl Iterator<Item = &Labelled> {
-        self.urls.url.iter().chain(&self.stack.peer)
-    }
-
-    /// A default run keeps to two minutes even on a slow machine.
+    /// A default run keeps to two minutes even on a slow machine, by dropping rounds.
     pub(crate) fn time_limit(&self) -> Option<Duration> {
         let load = &self.load;
         let is_default_run = load.duration.is_none()
             && load.rounds.is_none()
+            && load.warm_up.is_none()
             && load.rate.is_none()
             && load.rtt.is_none()
             && self.stack.peer.is_empty()
             && self.has_default_workloads();
-        self.time_limit
-            .or(is_default_run.then_some(DEFAULT_TIME_LIMIT))
+        let limit = if self.is_demo {
+            DEMO_TIME_LIMIT
+        } else {
+            DEFAULT_TIME_LIMIT
+        };
+        is_default_run.then_some(limit)
     }
 
-    fn has_default_workloads(&self) -> bool {
-        self.has_own_stack()
-            && !self.load.find_capacity
-            && self.load.handshakes.is_empty()
+    fn has_workload_flags(&self) -> bool {
+        !(self.load.handshakes.is_empty()
             && self.load.http.is_empty()
-            && self.stack.answers.is_empty()
+            && self.stack.answers.is_empty())
+    }
+
+    /// A search, a sweep and a chain each answer a question of their own.
+    fn asks_another_question(&self) -> bool {
+        self.load.find_capacity || self.load.sweep.is_some() || self.stack.chain.is_some()
+    }
+
+    /// Whether the flags describe the user's traffic, in order to price it.
+    fn asks_for_decision(&self) -> bool {
+        self.load.new_connections.is_some() || self.decision.core_price.is_some()
+    }
+
+    pub(crate) fn has_default_workloads(&self) -> bool {
+        self.starts_backend()
+            && !self.has_workload_flags()
+            && !self.asks_another_question()
+            && self.load.new_connections.is_none()
+            && (self.load.rate.is_none() || self.decision.core_price.is_none())
+    }
+
+    /// The workload of the decision, if the run has one.
+    pub(crate) fn priced_workload(&self) -> Option<Workload> {
+        let first = self.workloads()[0];
+        let is_described = self.has_workload_flags()
+            || self.load.rate.is_some()
+            || self.load.new_connections.is_some();
+        let has_rate = self.load.rate.or(self.decision.cores_at).is_some();
+        if self.asks_another_question() {
+            None
+        } else if is_described {
+            (has_rate || self.asks_for_decision()).then_some(first)
+        } else {
+            Some(first.with_new_share(DEFAULT_NEW_SHARE))
+        }
+    }
+
+    /// Whether the run would measure levers but for `--no-levers`.
+    pub(crate) fn has_levers(&self) -> bool {
+        self.priced_workload().is_some()
+            && self.single_tls().is_some()
+            && (!self.has_workload_flags() || self.asks_for_decision())
+            && !self.is_demo
     }
 
     /// Every combination of the workload flags. With none of them, a representative set.
-    pub fn workloads(&self) -> Vec<Workload> {
+    pub(crate) fn workloads(&self) -> Vec<Workload> {
         if self.has_default_workloads() {
             let set = [
                 (AnswerSize::Typical, Http::One, Handshake::KeepAlive),
@@ -113,24 +172,19 @@ impl Options {
                 (AnswerSize::Small, Http::One, Handshake::Resumed),
                 (AnswerSize::Small, Http::One, Handshake::Full),
             ];
-            return set
-                .map(|(answer, http, handshake)| Workload {
-                    answer: Some(answer),
-                    http,
-                    handshake,
-                })
-                .into();
+            let set =
+                set.map(|(answer, http, handshake)| Workload::new(Some(answer), http, handshake));
+            return set[..if self.is_demo { 1 } else { set.len() }].into();
         }
         let mut all = Vec::new();
         for answer in distinct_or_default(&self.stack.answers, &[AnswerSize::Typical]) {
-            for http in distinct_or_default(&self.load.http, &[Http::One]) {
+            for http in self.load.http_versions() {
                 for handshake in distinct_or_default(&self.load.handshakes, &[Handshake::KeepAlive])
                 {
-                    all.push(Workload {
-                        answer: self.has_own_stack().then_some(answer),
-                        http,
-                        handshake,
-                    });
+                    let workload =
+                        Workload::new(self.starts_backend().then_some(answer), http, handshake);
+                    let new_share = self.load.new_connections.unwrap_or(workload.new_share);
+                    all.push(workload.with_new_share(new_share));
                 }
             }
         }
@@ -138,9 +192,21 @@ impl Options {
     }
 }
 
-impl StackOptions {
-    pub fn modes(&self) -> Vec<Mode> {
-        distinct_or_default(&self.modes, clap::ValueEnum::value_variants())
+impl ServiceOptions {
+    /// A certificate and its key.
+    pub(crate) fn identity(&self) -> Option<(&Path, &Path)> {
+        self.cert.as_deref().zip(self.key.as_deref())
+    }
+
+    pub(super) fn urls(&self) -> impl Iterator<Item = &String> {
+        self.target
+            .iter()
+            .chain(self.url.iter().map(|named| &named.value))
+    }
+
+    pub(super) fn plaintext_urls(&self) -> usize {
+        let is_plaintext = |url: &&String| url.trim().to_lowercase().starts_with("http://");
+        self.urls().filter(is_plaintext).count()
     }
 }
 
@@ -166,58 +232,31 @@ impl LoadOptions {
         })
     }
 
-    pub fn round_trips(&self) -> RoundTrips {
-        self.rtt.unwrap_or_default()
+    pub(crate) fn http_versions(&self) -> Vec<Http> {
+        distinct_or_default(&self.http, &[Http::One])
     }
 
-    pub fn timeout(&self) -> Duration {
+    pub(crate) fn timeout(&self) -> Duration {
         self.timeout.unwrap_or(Duration::from_secs(10))
     }
 
-    pub fn connections(&self) -> usize {
+    /// Before any that a rate needs on top.
+    pub(crate) fn connections(&self) -> usize {
         self.connections
             .unwrap_or(if self.find_capacity { 128 } else { 16 })
     }
 
-    pub(crate) fn config(&self, workload: Workload) -> LoadConfig {
-        LoadConfig {
-            http: workload.http,
-            handshake: workload.handshake,
-            connections: self.connections(),
-            streams: self.streams.unwrap_or(1),
-            timeout: self.timeout(),
+    pub(super) fn most_connections(&self) -> usize {
+        match &self.sweep {
+            Some(Sweep::Connections(counts)) => counts[counts.len() - 1],
+            _ => self.connections(),
         }
     }
 
-    /// Many short trials cancel drift best, but each must last for several requests.
-    fn min_trial_duration(&self) -> Duration {
-        let ten_requests = self
-            .rate
-            .map_or(Duration::ZERO, |rate| Duration::from_secs_f64(10.0 / rate));
-        Duration::from_millis(100)
-            .max(self.round_trips().0.iter().sum::<Duration>() * 5)
-            .max(ten_requests)
-    }
-
-    pub fn rounds(&self) -> usize {
-        let fitting =
-            |total: Duration| (total.as_nanos() / self.min_trial_duration().as_nanos()) as usize;
-        match (self.rounds, self.duration) {
-            _ if self.find_capacity => 1,
-            (Some(rounds), _) => rounds,
-            (None, Some(total)) => fitting(total).clamp(5, 20),
-            (None, None) => fitting(Duration::from_secs(2)).clamp(10, 20),
-        }
-    }
-
-    /// The timed part of one trial, or of one step of a capacity search.
-    pub fn trial_duration(&self) -> Duration {
-        let usual = Duration::from_millis(if self.find_capacity { 500 } else { 2000 })
-            / self.rounds() as u32;
-        self.duration
-            .map_or(usual.max(self.min_trial_duration()), |total| {
-                total / self.rounds() as u32
-            })
+    /// Whether `--rtt` or `--sweep` names the hop with this index.
+    pub(crate) fn names_hop(&self, index: usize) -> bool {
+        self.rtt.is_some_and(|delays| delays.named[index].is_some())
+            || matches!(self.sweep, Some(Sweep::RoundTrip(Some(hop), _)) if hop == index)
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use crate::load::{Body, Request};
+use crate::load::{Body, Request, Template};
 use crate::workload::AnswerSize;
 
 /// Every certificate has this name.
@@ -78,7 +78,7 @@ impl<'a> SkuRequest<'a> {
     pub fn new(skus: Vec<&'a str>) -> Result<Self> {
         let uri = uri(&path(&skus))?;
         Ok(Self {
-            request: Request::new(uri, None),
+            request: Request::new(&uri, &Template::default())?,
             skus: skus.into_iter().collect(),
         })
     }

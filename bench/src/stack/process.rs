@@ -3,23 +3,27 @@
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
 use serde::Deserialize;
+use tempfile::TempPath;
 
 use super::reaper::Reaper;
 use crate::affinity;
+use crate::procfs::Processes;
 
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(60);
-const POLL_INTERVAL: Duration = Duration::from_millis(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 pub struct Process {
     name: String,
     child: Child,
-    log: PathBuf,
+    log: TempPath,
+    /// Whether it may have descendants, which then end with it.
+    pub forks: bool,
 }
 
 /// Where one of everyhop's servers listens.
@@ -39,7 +43,7 @@ impl Process {
         let (file, log): (File, _) = tempfile::Builder::new()
             .suffix(".log")
             .tempfile_in(&reaper.folder)?
-            .keep()?;
+            .into_parts();
         // The servers would read these as settings, which the report would then misstate.
         for (variable, _) in std::env::vars_os()
             .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"EVERYHOP_"))
@@ -57,6 +61,7 @@ impl Process {
             name: name.into(),
             child,
             log,
+            forks: false,
         })
     }
 
@@ -142,6 +147,13 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        // Once it has been waited for, its id may belong to another process.
+        if self.forks && matches!(self.child.try_wait(), Ok(None)) {
+            // Parents come first, so that none replaces a child that was killed.
+            for pid in Processes::Trees(vec![self.id()]).ids() {
+                let _ = Pid::from_raw(pid as i32).map(|pid| kill_process(pid, Signal::KILL));
+            }
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

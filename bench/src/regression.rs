@@ -1,0 +1,215 @@
+//! `bench compare`: how a new run differs from an old one, and whether it is worse.
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use crate::estimate::Estimate;
+use crate::report::{
+    Difference, MAX_ERROR_PERCENT, Measure, Measurement, Report, Verdict, WorkloadSettings,
+};
+use crate::wording;
+
+#[derive(Serialize)]
+pub struct Regressions {
+    /// When each run started.
+    pub old: String,
+    pub new: String,
+    /// As a share of the old figure.
+    pub max_regression: f64,
+    pub changes: Vec<Change>,
+    pub warnings: Vec<String>,
+    pub conclusion: String,
+}
+
+#[derive(Serialize)]
+pub struct Change {
+    /// With its load.
+    pub workload: String,
+    pub label: String,
+    pub measure: Measure,
+    /// The new figure minus the old.
+    #[serde(flatten)]
+    pub difference: Difference,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Ok,
+    /// Its interval holds both no change and a change over the limit.
+    TooNoisy,
+    Regression,
+}
+
+impl Regressions {
+    /// Fails if the two have no candidate under the same load.
+    pub fn between(old: &Report, new: &Report, max_regression: f64) -> Result<Self> {
+        let mut found = Self {
+            old: old.started.clone(),
+            new: new.started.clone(),
+            max_regression,
+            changes: Vec::new(),
+            warnings: Vec::new(),
+            conclusion: String::new(),
+        };
+        for workload in &old.workloads {
+            let title = wording::workload(workload);
+            let same = new
+                .workloads
+                .iter()
+                .find(|other| is_same_load(workload, other));
+            let Some(same) = same.filter(|_| old.settings.streams == new.settings.streams) else {
+                found
+                    .warnings
+                    .push(format!("The new run did not measure {title}."));
+                continue;
+            };
+            for before in old.results_of(&workload.name) {
+                match new
+                    .results_of(&same.name)
+                    .iter()
+                    .find(|after| after.label == before.label)
+                {
+                    Some(after) => found.add(workload, before, after),
+                    None => found
+                        .warnings
+                        .push(format!("The new run has no {} for {title}.", before.label)),
+                }
+            }
+        }
+        found.add_capacities(old, new);
+        ensure!(
+            !found.changes.is_empty(),
+            "the two runs have no candidate under the same load, so nothing can be compared. Run both with the same flags, and a --rate{}",
+            found
+                .warnings
+                .first()
+                .map(|first| format!(". {}", certs::printable(first)))
+                .unwrap_or_default()
+        );
+        let machine =
+            |report: &Report| format!("{} CPUs of {}", report.hardware.cpus, report.hardware.cpu);
+        if machine(old) != machine(new) {
+            found.warnings.push(format!(
+                "The old run had {}, and the new one {}.",
+                machine(old),
+                machine(new)
+            ));
+        }
+        found.conclusion = found.conclusion();
+        Ok(found)
+    }
+
+    pub fn count(&self, outcome: Outcome) -> usize {
+        self.changes
+            .iter()
+            .filter(|change| change.outcome == outcome)
+            .count()
+    }
+
+    /// Latency is judged at a stated rate, and capacity in a closed loop.
+    fn add(&mut self, workload: &WorkloadSettings, old: &Measurement, new: &Measurement) {
+        let speed: &[_] = match workload.rate {
+            Some(_) => &[Measure::P50Ms, Measure::P99Ms],
+            None => &[Measure::RequestsPerSecond],
+        };
+        for &measure in speed
+            .iter()
+            .chain(&[Measure::TotalCpuUs, Measure::ErrorPercent])
+        {
+            let Some((before, after)) = measure.of(&old.stats).zip(measure.of(&new.stats)) else {
+                continue;
+            };
+            let margins = new.margins.get(&measure).zip(old.margins.get(&measure));
+            let change = Estimate {
+                value: after - before,
+                margins: margins.map(|(new, old)| [new[0].hypot(old[1]), new[1].hypot(old[0])]),
+            };
+            let difference = Difference::new(measure, before, change);
+            let outcome = match measure {
+                Measure::ErrorPercent if after > MAX_ERROR_PERCENT => Outcome::Regression,
+                Measure::ErrorPercent => Outcome::Ok,
+                _ => self.judge(measure, &difference),
+            };
+            self.changes.push(Change {
+                workload: wording::workload(workload),
+                label: old.label.clone(),
+                measure,
+                difference,
+                outcome,
+            });
+        }
+    }
+
+    /// A search runs once, so its result has no interval.
+    fn add_capacities(&mut self, old: &Report, new: &Report) {
+        for before in &old.capacities {
+            let mut all = new.capacities.iter();
+            let Some(after) =
+                all.find(|after| after.label == before.label && after.workload == before.workload)
+            else {
+                self.warnings.push(format!(
+                    "The new run has no search for {}: {}.",
+                    before.label, before.workload
+                ));
+                continue;
+            };
+            let base = before.requests_per_second.unwrap_or(0.0);
+            let change = Estimate {
+                value: after.requests_per_second.unwrap_or(0.0) - base,
+                margins: None,
+            };
+            let measure = Measure::RequestsPerSecond;
+            let difference = Difference::new(measure, base, change);
+            self.changes.push(Change {
+                workload: format!("{}, the highest sustained rate", before.workload),
+                label: before.label.clone(),
+                measure,
+                outcome: self.judge(measure, &difference),
+                difference,
+            });
+        }
+    }
+
+    /// A regression is over the limit, and not explained by noise. With no interval, nothing explains it.
+    fn judge(&self, measure: Measure, difference: &Difference) -> Outcome {
+        let (sign, worse) = match measure {
+            Measure::RequestsPerSecond => (-1.0, Verdict::Lower),
+            _ => (1.0, Verdict::Higher),
+        };
+        let is_over = |change: f64| sign * change > self.max_regression * difference.base;
+        match difference.interval {
+            None if is_over(difference.change) => Outcome::Regression,
+            Some(_) if is_over(difference.change) && difference.verdict == worse => {
+                Outcome::Regression
+            }
+            Some(bounds) if bounds.into_iter().any(is_over) => Outcome::TooNoisy,
+            _ => Outcome::Ok,
+        }
+    }
+
+    fn conclusion(&self) -> String {
+        let limit = wording::number((self.max_regression * 1e6).round() / 1e4);
+        let all = self.changes.len();
+        let mut text = match self.count(Outcome::Regression) {
+            0 => format!("No regression of over {limit}% was found in {all} figures."),
+            count => format!(
+                "{count} of {all} figures regressed, by over {limit}% or with failed requests."
+            ),
+        };
+        if let count @ 1.. = self.count(Outcome::TooNoisy) {
+            text +=
+                &format!(" For {count} it is too noisy to tell: raise --rounds and --duration.");
+        }
+        text
+    }
+}
+
+/// At a stated rate, the number of connections is part of the load only where it is swept.
+fn is_same_load(a: &WorkloadSettings, b: &WorkloadSettings) -> bool {
+    a.traffic == b.traffic
+        && a.rate == b.rate
+        && a.rtt_ms == b.rtt_ms
+        && (a.connections == b.connections || a.rate.is_some() && a.sweep_value == b.sweep_value)
+}

@@ -26,7 +26,8 @@ use tokio_rustls::TlsConnector;
 /// The default of `--redis-timeout`.
 const TIMEOUT: Duration = Duration::from_millis(500);
 const WARM_UP: Duration = Duration::from_millis(1500);
-const MEASURED: Duration = Duration::from_secs(3);
+const MEASURED: Duration = Duration::from_secs(2);
+const ROUNDS: usize = 3;
 const CALM_CONNECTIONS: usize = 16;
 
 type Connection = SendRequest<Empty<&'static [u8]>>;
@@ -80,12 +81,22 @@ fn main() {
         ("cache off, 50 locations", 50, "--cache-size 0"),
     ] {
         let stack = Stack::start(locations, flags);
-        let mut rows = Vec::new();
-        for &count in &counts {
-            for retry in [Retry::AtOnce, Retry::AfterASecond] {
-                rows.push(LocalSet::new().block_on(&runtime, stack.overload(count, retry)));
+        let retries = [Retry::AtOnce, Retry::AfterASecond];
+        let loads = counts
+            .iter()
+            .flat_map(|&count| retries.map(|retry| (count, retry)));
+        let mut loads: Vec<_> = loads.map(|load| (load, Vec::new())).collect();
+        // The loads take turns, so that a machine whose speed drifts treats them alike.
+        for _ in 0..ROUNDS {
+            for ((count, retry), rounds) in &mut loads {
+                rounds.push(LocalSet::new().block_on(&runtime, stack.overload(*count, *retry)));
             }
         }
+        let median = |(_, mut rounds): (_, Vec<Row>)| {
+            rounds.sort_by(|one, other| one.useful().total_cmp(&other.useful()));
+            rounds.swap_remove(ROUNDS / 2)
+        };
+        let mut rows: Vec<_> = loads.into_iter().map(median).collect();
         holds &= report(title, &mut rows);
     }
     assert!(holds, "a row that is marked with ! missed a bound");
@@ -152,7 +163,7 @@ impl Stack {
         sleep(Duration::from_secs(1)).await;
         let afterwards = Rc::default();
         let _load = self.load(calm, Retry::AtOnce, &afterwards);
-        sleep(Duration::from_millis(500)).await;
+        sleep(Duration::from_millis(200)).await;
         let retry = match retry {
             Retry::AtOnce => "at once",
             Retry::AfterASecond => "after 1 s",
@@ -247,6 +258,13 @@ async fn ask(connection: &mut Connection, url: &Uri) -> hyper::Result<StatusCode
     Ok(response.status())
 }
 
+impl Row {
+    /// Answers for each CPU-second.
+    fn useful(&self) -> f64 {
+        self.tally.served.len() as f64 / self.cpu.as_secs_f64()
+    }
+}
+
 impl Tally {
     fn p99(&mut self) -> Duration {
         self.served.sort_unstable();
@@ -261,11 +279,10 @@ fn report(title: &str, rows: &mut [Row]) -> bool {
     println!(
         "connections  retry      served/s  503s/s  failed  for each CPU s  of peak  p99 ms  Redis +MiB  afterwards: errors, p99 ms"
     );
-    let useful = |row: &Row| row.tally.served.len() as f64 / row.cpu.as_secs_f64();
-    let peak = rows.iter().map(useful).fold(0.0, f64::max);
+    let peak = rows.iter().map(Row::useful).fold(0.0, f64::max);
     let mut holds = true;
     for row in rows {
-        let useful = useful(row);
+        let useful = row.useful();
         let p99 = row.tally.p99();
         let later_p99 = row.afterwards.p99();
         let later_errors = row.afterwards.refused + row.afterwards.failed;

@@ -111,7 +111,6 @@ impl Exchange {
         self.in_flight.take();
         self.reserve(0);
         self.stop_computing();
-        self.connection.state.borrow_mut().was_refused = true;
     }
 
     pub fn record_query(&self, query: &Query) {

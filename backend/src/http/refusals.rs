@@ -1,21 +1,22 @@
 //! Keeps refusals from taking a worker's time from the requests that it has admitted.
 //!
 //! A refusal costs a read and a write, and a client that retries at once would ask for them without
-//! end. So a refused connection pauses, and a worker sends refusals no faster than a fixed rate.
+//! end. So a refused connection pauses, and those that ignore `Retry-After` share a fixed rate.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// How long a refused connection is not read, once it has no other request.
 pub const PAUSE: Duration = Duration::from_millis(25);
-/// A refusal takes about a tenth of this.
-const INTERVAL: Duration = Duration::from_micros(250);
+/// One repeated refusal in this time costs a worker a few percent.
+const INTERVAL: Duration = Duration::from_millis(1);
 /// Refusals may run this far ahead of their rate, so that a burst of them is not delayed.
-const BURST: Duration = Duration::from_millis(100);
-const MAX_DELAY: Duration = Duration::from_millis(800);
+const BURST: Duration = Duration::from_millis(200);
+/// Just under `Retry-After`. A connection that is refused again within this time has not waited.
+const MAX_DELAY: Duration = Duration::from_millis(900);
 
 pub struct Refusals {
-    /// When all refusals so far would have been sent, at their rate.
+    /// When all repeated refusals so far would have been sent, at their rate.
     paid_at: Cell<Instant>,
 }
 
@@ -26,12 +27,14 @@ impl Refusals {
         }
     }
 
-    /// Counts a refusal, and returns how long it must wait.
-    pub fn schedule(&self, now: Instant) -> Duration {
+    /// When to send a refusal, given when its connection was last sent one.
+    pub fn schedule(&self, now: Instant, previous: Option<Instant>) -> Instant {
+        if previous.is_none_or(|at| now >= at + MAX_DELAY) {
+            return now;
+        }
         let debt = self.paid_at.get().saturating_duration_since(now);
-        self.paid_at
-            .set(now + (debt + INTERVAL).min(BURST + MAX_DELAY));
-        debt.saturating_sub(BURST)
+        (self.paid_at).set(now + (debt + INTERVAL).min(BURST + MAX_DELAY));
+        now + debt.saturating_sub(BURST)
     }
 }
 
@@ -40,12 +43,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_burst_is_sent_at_once_and_a_flood_is_paced_for_under_a_second() {
-        let now = Instant::now();
-        let refusals = Refusals::new(now);
-        let delays: Vec<_> = (0..20_000).map(|_| refusals.schedule(now)).collect();
-        let at = |index: usize| delays[index].as_millis();
-        assert_eq!([400, 800, 19_999].map(at), [0, 100, 800]);
-        assert!(refusals.schedule(now + Duration::from_secs(1)).is_zero());
+    fn only_a_flood_of_repeats_is_delayed_and_for_under_a_second() {
+        let start = Instant::now();
+        let now = start + Duration::from_secs(1);
+        let refusals = Refusals::new(start);
+        let delay = |previous| (refusals.schedule(now, previous) - now).as_millis();
+        let delays: Vec<_> = (0..5000).map(|_| delay(Some(now))).collect();
+        assert_eq!([delays[200], delays[300], delays[4999]], [0, 100, 900]);
+        assert_eq!([delay(None), delay(Some(start))], [0, 0]);
     }
 }

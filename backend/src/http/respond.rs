@@ -158,10 +158,14 @@ async fn refuse(api: &Api, problem: Problem, exchange: &Rc<Exchange>) -> Respons
     }
     if let Some(limit) = problem.limit {
         exchange.record_shed(limit);
-        let delay = api.refusals.schedule(Instant::now());
-        if !delay.is_zero() {
-            _ = tokio::time::timeout(delay, exchange.account().evicted()).await;
+        let state = &exchange.connection.state;
+        let now = Instant::now();
+        let send_at = api.refusals.schedule(now, state.borrow().refused_at);
+        state.borrow_mut().refused_at = Some(send_at);
+        if send_at > now {
+            _ = tokio::time::timeout_at(send_at.into(), exchange.account().evicted()).await;
         }
+        state.borrow_mut().should_pause = true;
     }
     let mut response = Response::new(Body::whole(problem.body(), exchange));
     *response.status_mut() = problem.status;

@@ -6,7 +6,7 @@
 use std::cell::{OnceCell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
@@ -35,7 +35,9 @@ pub struct ConnectionState {
     /// Once it is set, each HTTP/1 response says `Connection: close`.
     pub is_draining: bool,
     /// Whether a request was shed, and the connection has not paused since.
-    pub was_refused: bool,
+    pub should_pause: bool,
+    /// When the latest refusal was, or will be, sent.
+    pub refused_at: Option<Instant>,
     /// One for each open request.
     pub responses: Slab<ResponseProgress>,
     pub wrote_since_tick: bool,
@@ -76,7 +78,7 @@ impl ConnectionState {
 
     /// Whether the connection should pause now. On HTTP/2 that would also stop other requests.
     pub fn take_pause(&mut self) -> bool {
-        self.responses.is_empty() && std::mem::take(&mut self.was_refused)
+        self.responses.is_empty() && std::mem::take(&mut self.should_pause)
     }
 
     pub fn begin_drain(&mut self) {

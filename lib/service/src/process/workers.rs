@@ -20,6 +20,7 @@ const REFUSALS_PER_WARNING: u64 = 10_000;
 
 pub(super) struct Workers {
     workers: Vec<Worker>,
+    accepting: Handle,
     refused: AtomicU64,
 }
 
@@ -37,15 +38,23 @@ impl Workers {
     pub(super) fn start<S: Server>(server: &Arc<S>, threads: usize) -> Result<Arc<Self>> {
         raise_descriptor_limit();
         let workers = (0..threads).map(|number| Worker::start(server.clone(), number));
+        let workers: Vec<_> =
+            (workers.collect::<Result<_>>()).context("cannot start a worker thread")?;
+        let accepting = match &workers[..] {
+            [only] => only.runtime.clone(),
+            _ => start_accepting_thread().context("cannot start the accepting thread")?,
+        };
         Ok(Arc::new(Self {
-            workers: (workers.collect::<Result<_>>()).context("cannot start a worker thread")?,
+            workers,
+            accepting,
             refused: AtomicU64::new(0),
         }))
     }
 
-    /// Accepting runs on a worker, so that with only one, no connection changes threads.
+    /// A lone worker accepts for itself, so no connection changes threads. Several share a thread that
+    /// only accepts, so a busy worker keeps no client from an idle one.
     pub(super) fn accepting_runtime(&self) -> &Handle {
-        &self.workers[0].runtime
+        &self.accepting
     }
 
     pub(super) fn set_limit(&self, configured: Option<u32>, descriptors_per_client: u64) {
@@ -129,6 +138,14 @@ impl Drop for ConnectionPermit {
         self.0.fetch_sub(1, Relaxed);
         CONNECTIONS_OPEN.dec();
     }
+}
+
+fn start_accepting_thread() -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    let thread = std::thread::Builder::new().name("accept".into());
+    thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
 }
 
 /// A runtime for the calling thread alone.

@@ -53,7 +53,7 @@ spec:
             - --admin-cert=/run/everyhop/admin/tls.crt
             - --admin-key=/run/everyhop/admin/tls.key
             # With the default --buffer-size and --cache-size, this many fit the memory limit.
-            - --max-connections=4000
+            - --max-connections=3000
             # One worker for each CPU requested. With no CPU limit, the default is the whole node's.
             - --threads=1
           env:

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use harness::{Client, Folder, Peer, resident_bytes, wait_until};
 
+use crate::fault_proxy::{Fault, FaultProxy};
 use crate::fixture::{Backend, numbers, stock_many, stocked};
 use crate::http2::{self, frame, get, preface};
 
@@ -213,4 +214,34 @@ fn a_stalled_reader_keeps_no_old_catalogue_alive() {
     assert_eq!(records.len(), 10_000);
     assert_eq!(records[0]["quantity"], 1);
     assert_eq!(records[9_999]["quantity"], 2);
+}
+
+#[test]
+fn idle_connections_that_once_had_many_streams_are_counted_and_closed_cleanly() {
+    let redis = stocked();
+    let proxy = FaultProxy::before(redis.addr());
+    let backend = Backend::start(&format!(
+        "{} --buffer-size 16MiB --request-timeout 1s --cache-size 0",
+        proxy.flags()
+    ));
+    let path = format!("/v1/inventory/A?_={}", "x".repeat(127));
+    let requests: Vec<u8> = (0..128).flat_map(|n| get(2 * n + 1, &path)).collect();
+    proxy.inject("quantity", Fault::Hold);
+    let mut first = http2::open(&backend);
+    first.send(&requests).unwrap();
+    backend.wait_for_metric("everyhop_backend_requests_in_flight", 128);
+    proxy.release();
+    backend.wait_for_metric("everyhop_backend_requests_in_flight", 0);
+    assert!(backend.count("buffered_bytes") > 128 << 10);
+
+    let head = format!("x: {}\r\n", "x".repeat(60_000));
+    let _grown = [(); 80].map(|()| {
+        let mut client = backend.connect();
+        client.request("GET", "/healthz", &head, "").ok();
+        client
+    });
+    wait_until("idle connections to give memory back", || {
+        backend.count("buffered_bytes") <= 4 << 20
+    });
+    assert_eq!(backend.count("evicted_connections_total"), 0);
 }

@@ -24,10 +24,10 @@ fn a_request_of_unknown_size_starts_with_a_sample() {
 fn wide_skus_behind_narrow_ones_are_not_asked_for_all_at_once() {
     let redis = Redis::plain();
     let wide = stock_many(&redis, 100, 100_000);
-    let narrow: Vec<_> = (0..700).map(|number| format!("N{number}")).collect();
+    let narrow: Vec<_> = (0..2000).map(|number| format!("N{number}")).collect();
     narrow.iter().for_each(|sku| stock(&redis, sku, 1));
-    let backend = Backend::start(&format!("{} --cache-size 0", redis.flags()));
-    for count in [20, 700] {
+    for count in [20, 700, 2000] {
+        let backend = Backend::start(&format!("{} --cache-size 0", redis.flags()));
         let before = calls(&redis, "hvals");
         let form = format!("skus={},{wide}", narrow[..count].join(","));
         assert_eq!(backend.connect().post(&form).records().len(), count + 100);

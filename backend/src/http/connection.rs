@@ -14,7 +14,7 @@ use futures_util::future::join;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use service::{Client, SessionState};
+use service::{Client, SessionState, memory};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
@@ -217,6 +217,11 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
                 tick.set(sleep(period));
                 let action = connection.state.borrow_mut().tick(period, limits, || io.unacked());
                 match action {
+                    Action::Continue if should_give_back(connection) => {
+                        tracing::debug!(client = %connection.client, "closing to free memory");
+                        connection.state.borrow_mut().begin_drain();
+                        close(http.as_mut());
+                    }
                     Action::Continue => {}
                     Action::Drain(kind) => {
                         record_timeout(connection.client, kind);
@@ -235,6 +240,15 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
             }
         }
     }
+}
+
+/// An idle connection that has grown is closed cleanly before memory is so short that batches shrink.
+fn should_give_back(connection: &Connection) -> bool {
+    let state = connection.state.borrow();
+    state.responses.is_empty()
+        && !state.is_draining
+        && connection.input.borrow().has_grown()
+        && memory::spare() < memory::limit() / 8
 }
 
 fn record_timeout(client: SocketAddr, kind: &str) {

@@ -65,7 +65,8 @@ impl Exchange {
         let now = Instant::now();
         let is_counted = !Route::of(request.uri().path()).is_health_check();
         let head_bytes = head_bytes(request.uri(), request.headers());
-        connection.input.borrow_mut().on_parsed(head_bytes);
+        let open = connection.state.borrow().responses.len() + 1;
+        connection.input.borrow_mut().on_request(head_bytes, open);
         if is_counted {
             tracing::debug!(
                 request = id,

@@ -1,12 +1,14 @@
-//! Counts the input that hyper holds before it is part of a request: unfinished headers, and body
-//! data that nobody has read.
+//! Counts what hyper holds for a connection outside its requests: unfinished headers, body data
+//! that nobody has read, and the buffers and tables that earlier requests made it grow.
 
 use std::rc::Rc;
 
 use service::memory::{Account, Reservation};
 
-/// Every connection has a read buffer of this size, which `--max-connections` bounds.
-const UNCOUNTED_BYTES: usize = 8 << 10;
+/// Any connection may hold this much, which `--max-connections` bounds.
+const UNCOUNTED_BYTES: usize = 24 << 10;
+/// What h2's tables keep for each stream that was open at once, as measured.
+const STREAM_BYTES: usize = 1280;
 /// The longest URL that hyper can represent, so both protocols stop at the same size.
 pub const MAX_HEADER_BYTES: usize = 65_535;
 /// HTTP/2's flow control window for a connection.
@@ -22,8 +24,9 @@ pub struct Input {
     protocol: Protocol,
     /// Read from the socket, and not yet seen in a request.
     buffered: usize,
-    /// The most that `buffered` has been. HTTP/1's read buffer keeps that size.
-    peak: usize,
+    /// The longest head so far. Its buffer and a copy of it keep their size.
+    peak_head: usize,
+    peak_requests: usize,
     reservation: Reservation,
 }
 
@@ -32,7 +35,8 @@ impl Input {
         Self {
             protocol,
             buffered: 0,
-            peak: 0,
+            peak_head: 0,
+            peak_requests: 0,
             reservation: account.reserve(0),
         }
     }
@@ -43,8 +47,26 @@ impl Input {
             Protocol::Http1 => MAX_HEADER_BYTES,
             Protocol::Http2 => MAX_HEADER_BYTES + UPLOAD_WINDOW,
         });
-        self.peak = self.peak.max(self.buffered);
+        if self.protocol == Protocol::Http1 {
+            self.peak_head = self.peak_head.max(self.buffered);
+        }
         self.update();
+    }
+
+    /// `open` counts this request too.
+    pub fn on_request(&mut self, head_bytes: usize, open: usize) {
+        self.peak_head = self.peak_head.max(head_bytes);
+        self.peak_requests = self.peak_requests.max(open);
+        self.on_parsed(head_bytes);
+    }
+
+    /// Whether earlier requests have left memory that only a new connection gives back.
+    pub fn has_grown(&self) -> bool {
+        self.retained() > UNCOUNTED_BYTES
+    }
+
+    fn retained(&self) -> usize {
+        2 * self.peak_head + STREAM_BYTES * self.peak_requests
     }
 
     pub fn on_parsed(&mut self, bytes: usize) {
@@ -54,8 +76,8 @@ impl Input {
 
     fn update(&mut self) {
         let held = match self.protocol {
-            Protocol::Http1 => self.peak,
-            Protocol::Http2 => self.buffered,
+            Protocol::Http1 => self.retained(),
+            Protocol::Http2 => self.retained() + self.buffered,
         };
         self.reservation
             .resize(held.saturating_sub(UNCOUNTED_BYTES));

@@ -6,10 +6,8 @@
 
 use std::cell::Cell;
 
-use crate::query::SkuIndex;
-
 /// The sample has one SKU in this many, so only a shorter run of wide SKUs can escape it.
-const SAMPLE_STRIDE: SkuIndex = 16;
+const SAMPLE_STRIDE: usize = 16;
 /// A round of up to this many SKUs is sent whole.
 const SMALL_ROUND: usize = 8;
 /// A longer round sends this many at the start, so a few misses among hits need no second round.
@@ -21,7 +19,8 @@ pub struct Allowance {
     /// `None` while the size of the round's SKUs is unknown.
     bytes_per_sku: Cell<Option<usize>>,
     leading_samples: Cell<usize>,
-    sample_offset: Cell<SkuIndex>,
+    /// How many SKUs of unknown size are passed over before the next sample.
+    gap: Cell<usize>,
 }
 
 impl Allowance {
@@ -33,7 +32,7 @@ impl Allowance {
             _ => LEADING_SAMPLES,
         });
         if skus > SMALL_ROUND {
-            self.sample_offset.set(fastrand::u16(..SAMPLE_STRIDE));
+            self.gap.set(fastrand::usize(..SAMPLE_STRIDE));
         }
     }
 
@@ -54,11 +53,14 @@ impl Allowance {
         self.bytes.update(|left| left.saturating_sub(bytes));
     }
 
-    /// Whether this SKU may be fetched though its size is unknown.
-    pub fn take_sample(&self, sku: SkuIndex) -> bool {
+    /// Whether the next SKU may be fetched though its size is unknown.
+    pub fn take_sample(&self) -> bool {
         let leading = self.leading_samples.get();
         self.leading_samples.set(leading.saturating_sub(1));
-        leading > 0 || sku % SAMPLE_STRIDE == self.sample_offset.get()
+        let gap = self.gap.get();
+        self.gap
+            .set(gap.checked_sub(1).unwrap_or(SAMPLE_STRIDE - 1));
+        leading > 0 || gap == 0
     }
 }
 
@@ -66,12 +68,10 @@ impl Allowance {
 mod tests {
     use super::*;
 
-    fn sample(skus: SkuIndex) -> Vec<SkuIndex> {
+    fn sample(skus: usize) -> Vec<usize> {
         let allowance = Allowance::default();
-        allowance.begin_round(skus.into(), None);
-        (0..skus)
-            .filter(|&sku| allowance.take_sample(sku))
-            .collect()
+        allowance.begin_round(skus, None);
+        (0..skus).filter(|_| allowance.take_sample()).collect()
     }
 
     #[test]

@@ -32,6 +32,8 @@ pub struct Fetch {
     next_sku: SkuIndex,
     /// The estimate from which rounds are sized. It comes from this request alone.
     bytes_per_sku: usize,
+    /// How many SKUs were deferred before this batch. Its sample says nothing of those.
+    earlier_deferred: usize,
 }
 
 impl Fetch {
@@ -44,6 +46,7 @@ impl Fetch {
             bytes_per_sku,
             request: PendingRequest::new(id, query, requester),
             next_sku: 0,
+            earlier_deferred: 0,
         }
     }
 
@@ -73,10 +76,13 @@ impl Fetch {
     fn send_batch(&mut self, router: &Rc<Router>) -> Result<(), StoreError> {
         let query = &self.request.query;
         let size = self.skus_in(batch_bytes()).max(1);
-        let deferred = self.take_deferred(size);
+        // Named locations bound the size of a reply, and after wide SKUs the batch is small already.
+        let is_bounded = query.is_filtered() || self.bytes_per_sku >= WIDE_BYTES;
+        let estimate = is_bounded.then_some(self.bytes_per_sku);
+        let deferred = self.take_deferred(0, size.min(MAX_BATCH_SKUS));
+        self.earlier_deferred = self.request.buffer().deferred.len();
         if !deferred.is_empty() {
             self.request.buffer().batch_skus = deferred.len();
-            let estimate = Some(self.bytes_per_sku);
             return self.send_round(router, deferred.into_iter(), estimate, Priority::Waiting);
         }
         let size = match self.next_sku {
@@ -86,9 +92,6 @@ impl Fetch {
         let skus = self.next_sku..query.sku_count().min(self.next_sku + size as SkuIndex);
         self.next_sku = skus.end;
         self.request.buffer().batch_skus = skus.len();
-        // Named locations bound the size of a reply, and after wide SKUs the batch is small already.
-        let is_bounded = query.is_filtered() || self.bytes_per_sku >= WIDE_BYTES;
-        let estimate = is_bounded.then_some(self.bytes_per_sku);
         self.send_round(router, skus, estimate, Priority::Waiting)
     }
 
@@ -105,7 +108,7 @@ impl Fetch {
         let room = batch_bytes().saturating_sub(buffer.arrived_bytes());
         drop(buffer);
         self.bytes_per_sku = mean;
-        let rest = self.take_deferred(self.skus_in(room));
+        let rest = self.take_deferred(self.earlier_deferred, self.skus_in(room));
         if rest.is_empty() {
             return Ok(false);
         }
@@ -201,10 +204,10 @@ impl Fetch {
         bytes / (self.bytes_per_sku + command_bytes).max(1)
     }
 
-    fn take_deferred(&self, count: usize) -> Vec<SkuIndex> {
+    fn take_deferred(&self, start: usize, count: usize) -> Vec<SkuIndex> {
         let deferred = &mut self.request.buffer().deferred;
-        let rest = deferred.split_off(count.min(deferred.len()));
-        std::mem::replace(deferred, rest)
+        let end = deferred.len().min(start + count);
+        deferred.drain(start..end).collect()
     }
 
     fn take_records(&mut self) -> Vec<u8> {

@@ -26,8 +26,6 @@ use crate::store::error::StoreError;
 /// The windows of the two queues. A narrow read waits behind no more wide ones than fill theirs.
 const MAX_NARROW_WINDOW: usize = 4 << 20;
 const MAX_WIDE_WINDOW: usize = 1 << 20;
-/// What a read counts for in a window while its size is unknown.
-const UNKNOWN_BYTES: usize = WIDE_BYTES / 2;
 /// A command costs Redis and the worker about as much as this many bytes of a reply.
 const COMMAND_BYTES: usize = 256;
 
@@ -206,7 +204,7 @@ impl Pipeline {
         // A fill fetches every location, and a read of a few has not shown how many there are.
         if matches!(lookup, Lookup::Hot { bytes: None })
             && query.is_filtered()
-            && !allowance.take_sample(read.sku)
+            && !allowance.take_sample()
         {
             lookup = Lookup::Cold;
         }
@@ -216,7 +214,9 @@ impl Pipeline {
                 allowance.spend(bytes);
                 bytes
             }
-            None if query.is_filtered() || allowance.take_sample(read.sku) => UNKNOWN_BYTES,
+            None if query.is_filtered() || allowance.take_sample() => {
+                self.wide_skus.unknown_bytes()
+            }
             None => return read.defer(),
         };
         read.is_sample = expected.is_none();

@@ -77,6 +77,9 @@ impl Pipeline {
                         out.extend_from_slice(record);
                     }
                 });
+            if read.is_sample {
+                self.wide_skus.record_sample(reply.raw.len());
+            }
             if !read.request.query.is_filtered() {
                 self.wide_skus.record(|| read.key(), reply.raw.len());
             }
@@ -158,6 +161,9 @@ impl Pipeline {
         let query = &read.request.query;
         let bytes = records.heap_bytes();
         self.wide_skus.record(|| read.key(), bytes);
+        if read.is_sample {
+            self.wide_skus.record_sample(bytes);
+        }
         let mut buffer = read.request.buffer();
         if read.is_sample && !query.is_filtered() {
             // The rest of the batch is sized from what is in the buffer.

@@ -14,6 +14,8 @@ const MAX_SKUS: usize = 1 << 16;
 pub struct WideSkus {
     /// By the hash of the SKU and view.
     sizes: HashMap<u64, usize>,
+    /// The size of the latest sample that was wide. It decays with each one that is not.
+    recent_sample: usize,
 }
 
 impl WideSkus {
@@ -35,6 +37,15 @@ impl WideSkus {
         } else if !self.sizes.is_empty() {
             self.sizes.remove(&self.hash(key()));
         }
+    }
+
+    /// What a read of unknown size counts for in a window. It rises while samples turn out wide.
+    pub fn unknown_bytes(&self) -> usize {
+        self.recent_sample.max(WIDE_BYTES)
+    }
+
+    pub fn record_sample(&mut self, bytes: usize) {
+        self.recent_sample = bytes.max(self.recent_sample - self.recent_sample / 8);
     }
 
     fn hash(&self, (sku, view): (&[u8], View)) -> u64 {

@@ -1,7 +1,7 @@
 //! The result in plain words.
 
 use crate::report::{
-    Comparison, Decision, Difference, LeverEffect, Measure, Measurement, Report, Verdict,
+    Comparison, Decision, Difference, LeverEffect, Measure, Measurement, PROXY, Report, Verdict,
     WorkloadSettings,
 };
 use crate::wording::{self, number};
@@ -59,20 +59,36 @@ fn failures(report: &Report) -> String {
     }
 }
 
+fn measured(report: &Report, workload: &WorkloadSettings) -> String {
+    let results = report.results_of(&workload.name).into_iter();
+    let percents = results.filter_map(|result| result.stats.excess_reconnect_percent());
+    let load = wording::workload(workload);
+    match percents.reduce(f64::max) {
+        None => format!("Measured: {load}."),
+        Some(percent) => format!(
+            "Measured: {load}. But the server closed connections, so up to {percent:.0}% of the requests opened another."
+        ),
+    }
+}
+
 fn priced(report: &Report, decision: &Decision, workload: &WorkloadSettings) -> Vec<String> {
-    let mut paragraphs = vec![format!("Measured: {}.", wording::workload(workload))];
+    let mut paragraphs = vec![measured(report, workload)];
     if !decision.unsound.is_empty() {
         paragraphs.push(format!(
-            "No cost is given for {}, which did not serve that rate.",
+            "No cost is given for {}, which failed or did not serve that rate.",
             decision.unsound.join(", ")
         ));
     }
+    let unit = match wording::components(&report.results_of(&workload.name))[..] {
+        [PROXY] => "cores in the proxy alone",
+        _ => "cores",
+    };
     for cost in &decision.costs {
         let Some(comparison) = report.comparison(&workload.name, &cost.label, &cost.against) else {
             continue;
         };
         let mut figures = latencies(comparison);
-        figures.extend(cost.cores.map(|cores| (cores, "cores")));
+        figures.extend(cost.cores.map(|cores| (cores, unit)));
         let mut text = sentences(report, comparison, &figures);
         if let Some(money) = cost.money_a_month {
             text += &format!(
@@ -95,17 +111,18 @@ fn unpriced(report: &Report, workload: &WorkloadSettings) -> String {
     let mut comparisons = report.comparisons_of(&workload.name);
     let has_double_tls = comparisons.iter().any(|c| c.double_tls);
     comparisons.retain(|c| !c.control && c.double_tls == has_double_tls);
-    let mut all = vec![format!("Measured: {}.", wording::workload(workload))];
+    let mut all = vec![measured(report, workload)];
     if comparisons.is_empty() {
         all.push(alone(report, workload));
     }
     let mut unsound = report.results_of(&workload.name);
-    unsound.retain(|r| {
-        r.stats.has_failed() || workload.rate.is_some_and(|rate| r.stats.fell_behind(rate))
-    });
+    unsound.retain(|result| !result.stats.is_sound(workload.rate));
     let unsound = Vec::from_iter(unsound.iter().map(|result| result.label.as_str()));
     if !unsound.is_empty() {
-        all.push(format!("{} did not serve that load.", unsound.join(", ")));
+        all.push(format!(
+            "{} failed or did not serve that load.",
+            unsound.join(", ")
+        ));
     }
     comparisons
         .retain(|c| !unsound.contains(&c.label.as_str()) && !unsound.contains(&c.against.as_str()));

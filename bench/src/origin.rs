@@ -33,8 +33,8 @@ pub struct Origin {
     pub requests: RequestSet,
     /// That of its quickest sample.
     pub latency: Duration,
-    /// Why no sample was a success, if none was.
-    pub refusal: Option<String>,
+    /// Why no sample was a success, if none was, and what to do about it.
+    pub refusal: Option<(String, &'static str)>,
     pub warning: Option<String>,
 }
 
@@ -110,9 +110,23 @@ impl Address {
         let mut bodies = Vec::new();
         for (index, response) in samples {
             let request = &self.requests[index];
-            match request.check_status(response.status) {
+            let checked =
+                request
+                    .check_status(response.status)
+                    .and_then(|()| match request.expected {
+                        Expected::Containing(_) => request.check(&response.body),
+                        // The reference is chosen below.
+                        Expected::Same(_) | Expected::Complete => Ok(()),
+                    });
+            match checked {
                 Ok(()) => bodies.push(response.body),
-                Err(failure) => refusal = Some(request.describe(&failure)),
+                Err(failure) => {
+                    let advice = match failure {
+                        Failure::MissingText => "check --expect",
+                        _ => "check the path, --method and --header",
+                    };
+                    refusal = Some((request.describe(&failure), advice));
+                }
             }
         }
         let mut warning = None;

@@ -1,5 +1,7 @@
 //! `bench compare`: how a new run differs from an old one, and whether it is worse.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
@@ -7,7 +9,7 @@ use crate::estimate::Estimate;
 use crate::report::{
     Difference, MAX_ERROR_PERCENT, Measure, Measurement, Report, Verdict, WorkloadSettings,
 };
-use crate::wording;
+use crate::{redact, wording};
 
 #[derive(Serialize)]
 pub struct Regressions {
@@ -45,6 +47,12 @@ pub enum Outcome {
 impl Regressions {
     /// Fails if the two have no candidate under the same load.
     pub fn between(old: &Report, new: &Report, max_regression: f64) -> Result<Self> {
+        ensure!(
+            old.settings.streams == new.settings.streams,
+            "the old run had --streams {} and the new one {}, so they are not under the same load",
+            old.settings.streams,
+            new.settings.streams
+        );
         let mut found = Self {
             old: old.started.clone(),
             new: new.started.clone(),
@@ -59,7 +67,7 @@ impl Regressions {
                 .workloads
                 .iter()
                 .find(|other| is_same_load(workload, other));
-            let Some(same) = same.filter(|_| old.settings.streams == new.settings.streams) else {
+            let Some(same) = same else {
                 found
                     .warnings
                     .push(format!("The new run did not measure {title}."));
@@ -81,22 +89,19 @@ impl Regressions {
         found.add_capacities(old, new);
         ensure!(
             !found.changes.is_empty(),
-            "the two runs have no candidate under the same load, so nothing can be compared. Run both with the same flags, and a --rate{}",
-            found
-                .warnings
-                .first()
-                .map(|first| format!(". {}", certs::printable(first)))
-                .unwrap_or_default()
+            "the two runs have no candidate under the same load, so nothing can be compared. The old one measured {}. The new one measured {}. Run both with the same flags, and a --rate",
+            first_load(old),
+            first_load(new)
         );
-        let machine =
-            |report: &Report| format!("{} CPUs of {}", report.hardware.cpus, report.hardware.cpu);
-        if machine(old) != machine(new) {
-            found.warnings.push(format!(
-                "The old run had {}, and the new one {}.",
-                machine(old),
-                machine(new)
-            ));
+        for ((name, before), (_, after)) in conditions(old).into_iter().zip(conditions(new)) {
+            if before != after {
+                found.warnings.push(format!(
+                    "The runs differ in {name}, which is part of any change. Old: {before}. New: {after}."
+                ));
+            }
         }
+        let mut seen = BTreeSet::new();
+        found.warnings.retain(|text| seen.insert(text.clone()));
         found.conclusion = found.conclusion();
         Ok(found)
     }
@@ -110,14 +115,16 @@ impl Regressions {
 
     /// Latency is judged at a stated rate, and capacity in a closed loop.
     fn add(&mut self, workload: &WorkloadSettings, old: &Measurement, new: &Measurement) {
+        let fell_behind = workload
+            .rate
+            .is_some_and(|rate| new.stats.fell_behind(rate));
         let speed: &[_] = match workload.rate {
+            Some(_) if fell_behind => &[Measure::RequestsPerSecond, Measure::P50Ms, Measure::P99Ms],
             Some(_) => &[Measure::P50Ms, Measure::P99Ms],
             None => &[Measure::RequestsPerSecond],
         };
-        for &measure in speed
-            .iter()
-            .chain(&[Measure::TotalCpuUs, Measure::ErrorPercent])
-        {
+        let cpu = self.comparable_cpu(old, new);
+        for &measure in speed.iter().chain(&[cpu, Measure::ErrorPercent]) {
             let Some((before, after)) = measure.of(&old.stats).zip(measure.of(&new.stats)) else {
                 continue;
             };
@@ -130,6 +137,10 @@ impl Regressions {
             let outcome = match measure {
                 Measure::ErrorPercent if after > MAX_ERROR_PERCENT => Outcome::Regression,
                 Measure::ErrorPercent => Outcome::Ok,
+                // A growing queue makes the latencies' intervals too wide to show it.
+                Measure::RequestsPerSecond if fell_behind && old.stats.is_sound(workload.rate) => {
+                    Outcome::Regression
+                }
                 _ => self.judge(measure, &difference),
             };
             self.changes.push(Change {
@@ -140,6 +151,23 @@ impl Regressions {
                 outcome,
             });
         }
+    }
+
+    /// Two totals can be compared only if they sum the same processes.
+    fn comparable_cpu(&mut self, old: &Measurement, new: &Measurement) -> Measure {
+        let before = wording::components(&[old]);
+        let after = wording::components(&[new]);
+        // Without a success there is no CPU per request, and the errors say so.
+        if before == after || old.stats.requests == 0 || new.stats.requests == 0 {
+            return Measure::TotalCpuUs;
+        }
+        self.warnings.push(format!(
+            "For {}, the old run metered {} and the new one {}, so total CPU is not compared. Give both the same --pid and --store.",
+            old.label,
+            list(before),
+            list(after)
+        ));
+        Measure::ProxyCpuUs
     }
 
     /// A search runs once, so its result has no interval.
@@ -195,7 +223,7 @@ impl Regressions {
         let mut text = match self.count(Outcome::Regression) {
             0 => format!("No regression of over {limit}% was found in {all} figures."),
             count => format!(
-                "{count} of {all} figures regressed, by over {limit}% or with failed requests."
+                "{count} of {all} figures regressed, by over {limit}%, with failed requests, or by falling behind the rate."
             ),
         };
         if let count @ 1.. = self.count(Outcome::TooNoisy) {
@@ -203,6 +231,59 @@ impl Regressions {
                 &format!(" For {count} it is too noisy to tell: raise --rounds and --duration.");
         }
         text
+    }
+}
+
+/// The first workload and its candidates, for an error.
+fn first_load(report: &Report) -> String {
+    let text = match report.workloads.first() {
+        Some(workload) => {
+            let results = report.results_of(&workload.name).into_iter();
+            let labels = results.map(|result| result.label.as_str()).collect();
+            format!("{} with {}", list(labels), wording::workload(workload))
+        }
+        None => {
+            let searches = report.capacities.iter();
+            let labels = searches.map(|search| search.label.as_str()).collect();
+            format!("the knee of {}", list(labels))
+        }
+    };
+    certs::printable(&text)
+}
+
+/// What changes the figures, apart from the load and the code under test.
+fn conditions(report: &Report) -> [(&'static str, String); 5] {
+    let Report {
+        hardware, settings, ..
+    } = report;
+    let or = |text: Option<String>, absent: &str| text.unwrap_or(absent.into());
+    let sources = Vec::from_iter(settings.sources.values().map(|url| redact::urls(url)));
+    [
+        (
+            "the machine",
+            format!("{} CPUs of {}", hardware.cpus, hardware.cpu),
+        ),
+        (
+            "the stack",
+            or(settings.stack.as_ref().map(wording::stack), "none"),
+        ),
+        (
+            "--key-exchange",
+            or(settings.key_exchange.clone(), "the default"),
+        ),
+        ("the requests", or(settings.requests.clone(), "the default")),
+        (
+            "the URLs or peers",
+            list(sources.iter().map(String::as_str).collect()),
+        ),
+    ]
+}
+
+fn list(names: Vec<&str>) -> String {
+    if names.is_empty() {
+        "nothing".into()
+    } else {
+        names.join(", ")
     }
 }
 

@@ -16,6 +16,9 @@ pub const MAX_ERROR_PERCENT: f64 = 1.0;
 /// A CPU that is in use for more than this share of the time is the bottleneck.
 pub const SATURATED: f64 = 0.9;
 
+/// With more reconnects than this share of its requests, a workload is not "kept alive".
+const MAX_RECONNECT_PERCENT: f64 = 1.0;
+
 /// The names of the processes that bench starts. `--pid` adds the user's own.
 pub const PROXY: &str = "proxy";
 pub const BACKEND: &str = "backend";
@@ -147,6 +150,9 @@ pub struct Stats {
     pub requests: u64,
     pub requests_per_second: f64,
     pub errors: u64,
+    /// Kept-alive connections that had to be opened again.
+    #[serde(default)]
+    pub reconnects: u64,
     pub answer_bytes: Option<f64>,
     /// To the last byte.
     pub mean_ms: Option<f64>,
@@ -184,6 +190,19 @@ impl Stats {
     /// Whether it was saturated below `rate`, so that its latency is that of a growing queue.
     pub fn fell_behind(&self, rate: f64) -> bool {
         !self.has_failed() && self.requests_per_second < 0.9 * rate
+    }
+
+    /// Whether it neither failed nor fell behind, so that its figures are those of this load.
+    pub fn is_sound(&self, rate: Option<f64>) -> bool {
+        !self.has_failed() && !rate.is_some_and(|rate| self.fell_behind(rate))
+    }
+
+    /// The share of the requests that found their connection closed, where that is enough to
+    /// matter. An error may end its connection, and is reported as an error.
+    pub fn excess_reconnect_percent(&self) -> Option<f64> {
+        let reconnects = self.reconnects.saturating_sub(self.errors);
+        let percent = reconnects as f64 * 100.0 / self.requests.max(1) as f64;
+        (percent > MAX_RECONNECT_PERCENT).then_some(percent)
     }
 }
 

@@ -75,6 +75,14 @@ fn headers(given: &[String]) -> Result<HeaderMap> {
                 let lines = text.lines().filter(|line| !line.trim().is_empty());
                 lines.map(String::from).collect()
             }
+            None if text
+                .split_once(':')
+                .is_some_and(|(_, value)| value.trim().is_empty()) =>
+            {
+                bail!(
+                    "--header number {number} has no value; put all of 'Name: value' in quotes, and check any variable in it"
+                )
+            }
             None => vec![text.clone()],
         };
         for line in lines {
@@ -134,6 +142,13 @@ fn parse(text: &str, folder: &Path, common: &Template) -> Result<Vec<Template>> 
             .collect()
     };
     let entries = entries.map_err(|error| {
+        // serde quotes a string that is out of place, and it may be a URL with a key.
+        let mut error = error.to_string();
+        if error.starts_with("invalid type: string")
+            && let Some(end) = error.rfind(", expected ")
+        {
+            error.replace_range(..end, "invalid type: string");
+        }
         anyhow!(r#"{error}; each line must be a JSON object, such as {{"method": "GET", "path": "/a", "weight": 3}}"#)
     })?;
     ensure!(
@@ -295,6 +310,7 @@ mod tests {
         let cases = [
             ("", "no request"),
             ("{}\nGET /secret", "line 2"),
+            (r#"["/a?key=secret"]"#, "string, expected an object"),
             (r#"{"wieght": 2}"#, "unknown field `wieght`"),
             (r#"{} {"weight": -1}"#, "request 2: its weight"),
             (

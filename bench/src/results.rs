@@ -84,14 +84,8 @@ impl<'a> Results<'a> {
 
     /// Whether the candidate served the scenario's rate, so that its figures are those of that rate.
     fn is_sound(&self, candidate: usize) -> bool {
-        self.trials.get(&candidate).is_some_and(|(sum, _)| {
-            let stats = sum.stats();
-            !stats.has_failed()
-                && !self
-                    .scenario
-                    .rate
-                    .is_some_and(|rate| stats.fell_behind(rate))
-        })
+        let found = self.trials.get(&candidate);
+        found.is_some_and(|(sum, _)| sum.stats().is_sound(self.scenario.rate))
     }
 
     /// The pair's difference in each round, if both of them are sound.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use crate::compare::mean;
@@ -24,6 +24,10 @@ fn parse(text: &str) -> Result<Report> {
         format: u32,
     }
     const CAUSE: &str = "it is not the whole output of `everyhop bench --json`";
+    ensure!(
+        !text.trim().is_empty(),
+        "it is empty, as after a run that stopped with an error"
+    );
     let Version { format } = serde_json::from_str(text).context(CAUSE)?;
     if !(1..=FORMAT).contains(&format) {
         bail!("it has format {format}, and this everyhop reads 1 to {FORMAT}; use a newer one");

@@ -62,9 +62,11 @@ impl Testbed {
                 versions = vec![Http::One];
             }
             let origin = address.probe(&versions, options.load.timeout()).await?;
-            if let Some(refusal) = origin.refusal.as_ref().filter(|_| options.starts_proxies()) {
+            if let Some((cause, advice)) =
+                origin.refusal.as_ref().filter(|_| options.starts_proxies())
+            {
                 bail!(
-                    "{} ({}) {refusal}, so no load was sent; check the path, --method and --header",
+                    "{} ({}) {cause}, so no load was sent; {advice}",
                     origin.label,
                     origin.source
                 );

@@ -174,6 +174,7 @@ impl Trial {
             requests,
             requests_per_second: self.totals.per_second(),
             errors: self.totals.errors(),
+            reconnects: self.totals.reconnects,
             answer_bytes: per_request(self.totals.body_bytes as f64),
             mean_ms: last_byte.mean_ms(),
             p50_ms: last_byte.milliseconds(50.0),

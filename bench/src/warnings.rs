@@ -1,6 +1,6 @@
 //! Warns of conditions that make a run's figures unreliable.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::plan::Scenario;
 use crate::report::{Limit, Measurement, PROXY, Report, SATURATED};
@@ -11,6 +11,8 @@ use crate::workload::Handshake;
 const STALL_FACTOR: f64 = 5.0;
 const MIN_STALL_MS: f64 = 10.0;
 const BUSY_MACHINE: f64 = 0.2;
+/// Mean sizes that are further apart than this are not the same answers.
+const MAX_ANSWER_RATIO: f64 = 1.25;
 
 pub fn about(report: &Report, scenarios: &[Scenario]) -> Vec<String> {
     let mut warnings = Vec::new();
@@ -29,6 +31,8 @@ pub fn about(report: &Report, scenarios: &[Scenario]) -> Vec<String> {
         let mut found = [
             errors(&report.measurements(name)),
             stalls(&results),
+            reconnects(&results),
+            answer_sizes(&results),
             generator(&results, scenario.rate),
             negotiation(&results, scenario.config.workload.handshake),
         ]
@@ -97,6 +101,29 @@ fn stalls(results: &[&Measurement]) -> Vec<String> {
     each.collect()
 }
 
+fn reconnects(results: &[&Measurement]) -> Vec<String> {
+    let closed = labels(results, |result| {
+        result.stats.excess_reconnect_percent().is_some()
+    });
+    Vec::from_iter(closed.map(|labels| {
+        format!("{labels} closed connections that were to be kept alive, so new connections are in the figures. Check the server's keep-alive limits.")
+    }))
+}
+
+fn answer_sizes(results: &[&Measurement]) -> Vec<String> {
+    let mut sizes: Vec<_> = results
+        .iter()
+        .filter_map(|result| Some((result.stats.answer_bytes?, &result.label)))
+        .collect();
+    sizes.sort_by(|a, b| a.0.total_cmp(&b.0));
+    match sizes[..] {
+        [(least, first), .., (most, last)] if most > least * MAX_ANSWER_RATIO => vec![format!(
+            "the answers differ in size, which is part of the difference: {least:.0} bytes for {first}, and {most:.0} for {last}."
+        )],
+        _ => Vec::new(),
+    }
+}
+
 fn generator(results: &[&Measurement], rate: Option<f64>) -> Vec<String> {
     let saturated = labels(results, |result| result.stats.load_generator_busy > SATURATED).map(|labels| {
         format!("the load generator was the bottleneck for {labels}, so the rate is its own limit. Raise --load-threads, if CPUs are free.")
@@ -118,8 +145,15 @@ fn generator(results: &[&Measurement], rate: Option<f64>) -> Vec<String> {
 /// Hop 3 is left out, because it is the same for every candidate.
 fn negotiation(results: &[&Measurement], handshake: Handshake) -> Vec<String> {
     let mut users: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    let mut groups = BTreeSet::new();
     for result in results {
         for hop in result.hops.iter().filter(|hop| hop.hop < 3) {
+            let sessions = hop.sessions.iter().map(|session| &session.negotiated);
+            groups.extend(
+                sessions
+                    .map(|tls| &tls.group)
+                    .filter(|group| **group != "none"),
+            );
             for kind in parameters(hop) {
                 let user = format!("{} hop {}", result.label, hop.hop);
                 users.entry(kind).or_default().push(user);
@@ -130,8 +164,13 @@ fn negotiation(results: &[&Measurement], handshake: Handshake) -> Vec<String> {
         let kinds = users
             .iter()
             .map(|(kind, users)| format!("{kind} ({})", users.join(", ")));
+        let advice = if groups.len() > 1 {
+            " --key-exchange gives them all one key exchange."
+        } else {
+            ""
+        };
         format!(
-            "the candidates negotiated differently, which is part of their difference: {}.",
+            "the candidates negotiated differently, which is part of their difference: {}.{advice}",
             Vec::from_iter(kinds).join("; ")
         )
     });

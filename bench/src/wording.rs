@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::redact;
 use crate::report::{
-    Affinity, BACKEND, Difference, Hop, Measure, Measurement, PROXY, REDIS, Report, Verdict,
-    WorkloadSettings,
+    Affinity, BACKEND, Difference, Hop, Measure, Measurement, PROXY, REDIS, Report, StackSettings,
+    Verdict, WorkloadSettings,
 };
 
 pub const TOO_NOISY: &str = "too noisy to tell";
@@ -132,6 +132,25 @@ pub fn parameters(hop: &Hop) -> BTreeSet<String> {
         .collect()
 }
 
+pub fn stack(stack: &StackSettings) -> String {
+    let mut parts = vec![
+        stack.store.clone(),
+        format!("{} keys", stack.key_type),
+        format!("threads per server: {}", stack.threads),
+    ];
+    parts.extend(stack.client_certs.then(|| "client certificates".into()));
+    if let Some(size) = &stack.cache_size {
+        parts.push(format!("cache size: {size}"));
+    }
+    if let Some(count) = stack.warm_connections {
+        parts.push(format!("warm connections: {count}"));
+    }
+    if let Some(copies) = stack.chain {
+        parts.push(format!("copies of each proxy in a row: {copies}"));
+    }
+    parts.join(", ")
+}
+
 /// The machine, the stack and the rounds, a line each.
 pub fn conditions(report: &Report) -> Vec<String> {
     let Report {
@@ -142,29 +161,22 @@ pub fn conditions(report: &Report) -> Vec<String> {
         report.everyhop, hardware.cpus, hardware.cpu, hardware.system
     )];
     if let Some(stack) = &settings.stack {
-        let mut parts = vec![
-            stack.store.clone(),
-            format!("{} keys", stack.key_type),
-            format!("threads per server: {}", stack.threads),
-        ];
-        parts.extend(stack.client_certs.then(|| "client certificates".into()));
-        if let Some(size) = &stack.cache_size {
-            parts.push(format!("cache size: {size}"));
-        }
-        if let Some(count) = stack.warm_connections {
-            parts.push(format!("warm connections: {count}"));
-        }
-        if let Some(copies) = stack.chain {
-            parts.push(format!("copies of each proxy in a row: {copies}"));
-        }
-        lines.push(format!("Stack: {}", parts.join(", ")));
+        lines.push(format!("Stack: {}", self::stack(stack)));
         let Affinity {
             load_generator,
             proxy,
             backend,
             redis,
         } = &stack.cpus;
-        lines.extend((!proxy.is_empty()).then(|| format!("CPUs: load generator {load_generator:?}, proxy {proxy:?}, backend {backend:?}, Redis {redis:?}")));
+        let servers = match settings.requests {
+            Some(_) => "; your service is not pinned by bench".into(),
+            None => format!(", backend {backend:?}, Redis {redis:?}"),
+        };
+        lines.extend(
+            (!proxy.is_empty()).then(|| {
+                format!("CPUs: load generator {load_generator:?}, proxy {proxy:?}{servers}")
+            }),
+        );
     }
     let mut load = vec![match report
         .workloads

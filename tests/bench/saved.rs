@@ -118,16 +118,67 @@ fn a_server_that_became_slower_fails_the_comparison_of_two_real_runs() {
     bench(&format!("compare {new} {old}")).success();
 
     let other_load = save("other.json", 0, 30);
-    assert_contains(
-        bench(&format!("compare {old} {other_load}")).failure(2),
-        "same load",
-    );
+    let error = bench(&format!("compare {old} {other_load}")).failure(2);
+    for part in ["same load", "at 20 requests", "at 30 requests"] {
+        assert_contains(&error, part);
+    }
+}
+
+#[test]
+fn totals_of_different_processes_are_not_compared_and_other_settings_are_named() {
+    let folder = Folder::new();
+    let old = folder.write("old.json", FORMAT_1);
+    let mut report: Value = serde_json::from_str(FORMAT_1).unwrap();
+    report["results"][0]["cpu_us"]["database"] = 500.into();
+    report["results"][0]["total_cpu_us"] = 562.into();
+    report["settings"]["stack"]["key_type"] = "rsa4096".into();
+    let new = folder.write("new.json", report.to_string());
+    let found = bench(&format!("compare {old} {new} --json")).json();
+    assert_eq!(found["changes"][1]["measure"], "proxy_cpu_us");
+    assert_contains(&found["warnings"], "the new one proxy, backend, database");
+    assert_contains(&found["warnings"], "New: the embedded store, rsa4096 keys");
+}
+
+#[test]
+fn falling_behind_the_rate_is_a_regression_however_noisy_the_latency() {
+    let folder = Folder::new();
+    let mut report: Value = serde_json::from_str(FORMAT_1).unwrap();
+    report["settings"]["rate"] = 4000.into();
+    let old = folder.write("old.json", report.to_string());
+    report["results"][0]["requests_per_second"] = 3000.into();
+    let new = folder.write("new.json", report.to_string());
+    let found = failed(bench(&format!("compare {old} {new} --json")));
+    assert_eq!(found["changes"][0]["measure"], "requests_per_second");
+    assert_eq!(found["changes"][0]["outcome"], "regression");
+    bench(&format!("compare {new} {new}")).success();
+}
+
+#[test]
+fn a_failed_mode_has_no_cost_in_the_summary_and_no_time_has_a_negative_bound() {
+    let folder = Folder::new();
+    let mut report: Value = serde_json::from_str(FORMAT_1).unwrap();
+    let show = |report: &Value, flags: &str| {
+        let file = folder.write("run.json", report.to_string());
+        bench(&format!("compare {file} {flags}"))
+    };
+    report["results"][0]["rounds"][0]["p50_ms"] = 900.into();
+    let csv = show(&report, "--csv").success();
+    let row = csv
+        .lines()
+        .find(|row| row.contains(",passthrough,,p50_ms,"));
+    assert_eq!(row.unwrap().rsplit(',').nth(2), Some("0"), "{csv}");
+
+    assert_contains(show(&report, "").success(), "  double TLS adds");
+    report["results"][1]["errors"] = 50.into();
+    let shown = show(&report, "").exits_with(1).stdout;
+    assert!(!shown.contains("  double TLS adds"), "{shown}");
 }
 
 #[test]
 fn a_file_that_is_not_a_whole_run_is_refused() {
     let folder = Folder::new();
     let cases = [
+        ("", "it is empty"),
         (&FORMAT_1[..500], "not the whole output"),
         (r#"{"format": 1, "hops": []}"#, "not the whole output"),
         (r#"{"format": 99}"#, "use a newer one"),

@@ -167,6 +167,24 @@ fn peers_and_a_client_certificate_work_in_front_of_a_target() {
 }
 
 #[test]
+fn a_report_claims_only_what_it_metered_and_a_wrong_expect_sends_no_load() {
+    let pki = Pki::new();
+    let site = MockServer::new(&pki, |_| reply(200, "hello"));
+    let line = format!(
+        "{SHORT} --rate 20 --modes passthrough,reencrypt --target {} --ca {}",
+        site.url(),
+        pki.ca
+    );
+    assert_contains(
+        bench(&format!("{line} --expect goodbye")).failure(1),
+        "without the expected text, so no load was sent; check --expect",
+    );
+    let shown = bench(&format!("{line} --expect hello")).success();
+    assert_contains(&shown, "cores in the proxy alone");
+    assert!(!shown.contains("Redis"), "{shown}");
+}
+
+#[test]
 fn a_redirect_is_not_followed() {
     let pki = Pki::new();
     let elsewhere = harness::Target::tls(&pki.issue("other")).serve(|_| Ok(()));

@@ -42,6 +42,7 @@ fn each_kind_of_handshake_is_what_it_says_on_both_http_versions() {
                 handshakes,
                 "{found:#}"
             );
+            assert_eq!(found["reconnects"], 0);
         }
     }
 }
@@ -51,7 +52,8 @@ fn a_server_that_closes_connections_gracefully_has_no_errors() {
     let pki = Pki::new();
     let nginx = Nginx::tls(
         &pki.issue("nginx"),
-        "keepalive_requests 10; return 200 hello;",
+        // nginx applies this limit only to a request that reaches a location.
+        "keepalive_requests 10; location / { return 200 hello; }",
     );
     let flags = "--http 1.1,2 --connections 2 --streams 4 --rate 1000 --duration 200ms --rounds 1";
     let report = bench(&format!(
@@ -67,17 +69,26 @@ fn a_server_that_closes_connections_gracefully_has_no_errors() {
             (&200.into(), &0.into()),
             "{found:#}"
         );
+        assert!(
+            (16.0..=24.0).contains(&number(&found["reconnects"])),
+            "{found:#}"
+        );
     }
+    assert_contains(
+        &report["warnings"],
+        "a closed connections that were to be kept alive",
+    );
+    assert_contains(&report["conclusion"], "But the server closed connections");
 }
 
 #[test]
-fn servers_that_negotiate_differently_get_a_warning() {
+fn servers_that_negotiate_or_answer_differently_get_a_warning() {
     let pki = Pki::new();
     let identity = pki.issue("nginx");
     let usual = Nginx::tls(&identity, "return 200 hello;");
     let other = Nginx::tls(
         &identity,
-        "ssl_conf_command Ciphersuites TLS_AES_256_GCM_SHA384; ssl_session_tickets off; return 200 hello;",
+        "ssl_conf_command Ciphersuites TLS_AES_256_GCM_SHA384; ssl_ecdh_curve secp384r1; ssl_session_tickets off; return 200 another-answer;",
     );
     let urls = format!(
         "--url a=https://{} --url b=https://{}",
@@ -91,6 +102,8 @@ fn servers_that_negotiate_differently_get_a_warning() {
     .json();
     assert_contains(&report["warnings"], "negotiated differently");
     assert_contains(&report["warnings"], "AES-256-GCM");
+    assert_contains(&report["warnings"], "--key-exchange gives");
+    assert_contains(&report["warnings"], "5 bytes for a, and 14 for b");
     assert_contains(&report["warnings"], "b resumed under 95%");
 }
 
@@ -234,6 +247,11 @@ fn bad_usage_is_refused_before_any_load() {
         (
             format!("--target https://user:secret@{}", closed.addr()),
             "--header",
+        ),
+        (format!("--target {url} -H X-Key: secret"), "in quotes"),
+        (
+            format!("--target {url} -H X-Key:Bearer secret"),
+            "Name: value",
         ),
         (format!("--target {url} --target {url}/b"), "one https://"),
         (

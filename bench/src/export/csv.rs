@@ -28,7 +28,8 @@ pub fn report(report: &Report) -> String {
     for (kind, results) in [("result", &report.results), ("control", &report.controls)] {
         for result in results {
             let mut add = |measure: &str, value: f64, margins: Option<&[f64; 2]>| {
-                let interval = margins.map(|[below, above]| [value - below, value + above]);
+                let interval =
+                    margins.map(|[below, above]| [(value - below).max(0.0), value + above]);
                 add(
                     kind,
                     &result.workload,

@@ -69,8 +69,12 @@ pub fn summary(report: &Report) -> Table {
         column("double TLS adds\nCPU µs", |result: &Measurement| {
             let mut pairs = report.comparisons_of(&result.workload).into_iter();
             let pair = pairs.find(|pair| pair.double_tls && pair.against == result.label)?;
+            let rate = report.workload(&result.workload)?.rate;
+            let mut both = report.results_of(&result.workload);
+            both.retain(|side| side.label == pair.label || side.label == pair.against);
             pair.differences
                 .get(&Measure::TotalCpuUs)
+                .filter(|_| both.iter().all(|side| side.stats.is_sound(rate)))
                 .map(wording::change)
         }),
     ]);

@@ -26,6 +26,8 @@ pub struct Totals {
     pub body_bytes: u64,
     pub failures: BTreeMap<String, u64>,
     pub sessions: HandshakeCounts,
+    /// Connections that were opened to be kept alive.
+    pub reconnects: u64,
     pub span: Duration,
 }
 
@@ -68,6 +70,7 @@ impl Totals {
         self.first_byte.0 += &other.first_byte.0;
         self.last_byte.0 += &other.last_byte.0;
         self.body_bytes += other.body_bytes;
+        self.reconnects += other.reconnects;
         self.span += other.span;
         for (cause, count) in &other.failures {
             self.record_failure(cause.clone(), *count);

@@ -47,6 +47,8 @@ pub struct VirtualUser {
     generation: u64,
     /// Handshakes that are not yet counted.
     sessions: Vec<Negotiated>,
+    /// Kept-alive connections that are not yet counted.
+    reconnects: u64,
     timer: Timer,
     pub idle_since: Instant,
 }
@@ -58,6 +60,7 @@ impl VirtualUser {
             connection: None,
             generation: 0,
             sessions: Vec::new(),
+            reconnects: 0,
             used_once: None,
             timer: Timer::default(),
             idle_since: Instant::now(),
@@ -112,6 +115,7 @@ impl VirtualUser {
             {
                 let mut totals = totals.lock().unwrap_or_else(PoisonError::into_inner);
                 totals.record_handshakes(self.sessions.drain(..));
+                totals.reconnects += std::mem::take(&mut self.reconnects);
                 match first_byte {
                     Ok(first_byte) => {
                         totals.record_success(first_byte - due, now - due, body.fingerprint.length)
@@ -183,6 +187,7 @@ impl VirtualUser {
         let (connection, session) = self.client.dialer.dial().await?;
         self.sessions
             .extend(session.map(|session| session.negotiated));
+        self.reconnects += 1;
         if let Connection::Two(shared) = &connection
             && self.client.config.users_per_client() > 1
         {

@@ -51,7 +51,8 @@ pub struct ServiceOptions {
     #[arg(long, value_name = "LABEL=URL", value_parser = labelled_url)]
     pub url: Vec<Labelled>,
     /// A header for every request, or @FILE with one on each line; repeatable. Never reported
-    #[arg(long, short = 'H', value_name = "NAME: VALUE", requires = "server")]
+    // It takes the stray words of an unquoted header too, which clap would print in its error.
+    #[arg(long, short = 'H', value_name = "NAME: VALUE", num_args = 1.., requires = "server")]
     pub header: Vec<String>,
     /// [default: GET, or POST with --body]
     #[arg(long, value_parser = method, requires = "server")]

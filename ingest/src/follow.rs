@@ -171,8 +171,16 @@ fn read(
     batches: &mpsc::Sender<Result<FeedBatch>>,
 ) -> Result<()> {
     let mut feed = Feed::new(source, args);
+    let mut has_had_records = false;
     while !stopping.load(Ordering::Relaxed) {
         let batch = feed.next_batch(|error| tracing::error!("skipped {error:#}"))?;
+        // Only a warning, since a later line may have the key.
+        if !has_had_records && batch.inventory.catalogue.records() > 0 {
+            has_had_records = true;
+            if let Err(error) = feed.check_keep() {
+                tracing::warn!("so far, {error}");
+            }
+        }
         let is_last = batch.is_last;
         if batches.blocking_send(Ok(batch)).is_err() || is_last {
             break;

@@ -90,3 +90,12 @@ fn a_delete_that_lacks_its_sku_or_location_is_a_bad_line() {
     let message = ingest(&redis, "--follow --version-column updated", filled).failure(1);
     assert!(message.contains("REPLICA IDENTITY"), "{message}");
 }
+
+#[test]
+fn a_flattened_delete_in_a_table_removes_its_record() {
+    let redis = Redis::plain();
+    let file = |deleted| format!("sku,location,quantity,__deleted\nA,L,5,{deleted}\nB,L,1,false\n");
+    assert_eq!(records(&redis, "", file("false")).len(), 2);
+    ingest(&redis, "", file("true")).success();
+    assert_eq!(stored(&redis, "full"), [record("B", "L", 1)]);
+}

@@ -110,3 +110,18 @@ fn the_output_file_appears_only_when_it_is_whole() {
     assert_eq!(fs::read_to_string(&path).unwrap(), backup);
     assert_eq!(fs::read_dir(folder.root()).unwrap().count(), 1);
 }
+
+#[test]
+fn an_emptied_store_does_not_overwrite_its_backup() {
+    let redis = Redis::plain();
+    let folder = Folder::new();
+    let backup = record("A", "L", 1);
+    let path = folder.write("backup.jsonl", &backup);
+    let message = export(&redis, &format!("--output {path}")).failure(1);
+    assert!(message.contains("no records"), "{message}");
+    assert_eq!(fs::read_to_string(&path).unwrap(), backup);
+
+    fs::remove_file(&path).unwrap();
+    export(&redis, &format!("--output {path}")).success();
+    assert_eq!(fs::read_to_string(&path).unwrap(), "");
+}

@@ -2,7 +2,7 @@
 
 use harness::Redis;
 
-use crate::store::{record, records, refuses, stored};
+use crate::store::{ingest, record, records, refuses, stored};
 
 fn lots(rows: &[&str]) -> String {
     let rows: String = rows.iter().map(|row| format!("A,L,{row}\n")).collect();
@@ -64,4 +64,27 @@ fn a_stock_report_loads_without_its_total_and_its_skus_that_are_nowhere() {
     let report = "sku,location,lot,quantity\nA,L,1,150\nA,L,2,235\nB,,7,0\n,,,385\n";
     let found = records(&Redis::plain(), "--duplicates sum", report);
     assert_eq!(found, [record("A", "L", 385)]);
+}
+
+#[test]
+fn lots_with_versions_of_their_own_are_not_taken_for_changes() {
+    let redis = Redis::plain();
+    let file = "sku,location,lot,quantity,v\nA,L,b,20,5\nA,L,a,10,1\n";
+    let rules = ["--duplicates sum", "--duplicates newest"];
+    refuses(&redis, "--version-column v", file, &rules);
+    for (rule, quantity) in rules.into_iter().zip([30, 20]) {
+        let found = records(&redis, &format!("--version-column v {rule}"), file);
+        assert_eq!(found, [record("A", "L", quantity)]);
+    }
+}
+
+#[test]
+fn a_sum_falls_when_its_newest_lot_is_gone() {
+    let redis = Redis::plain();
+    let flags = "--replace --version-column v --duplicates sum";
+    let file = |rows| format!("sku,location,lot,quantity,v\nA,L,a,10,1\n{rows}");
+    ingest(&redis, flags, file("A,L,b,20,5\nB,L,c,2,3\n")).success();
+    ingest(&redis, flags, file("B,L,c,1,9\n")).success();
+    let expected = [record("A", "L", 10), record("B", "L", 1)];
+    assert_eq!(stored(&redis, "full"), expected);
 }

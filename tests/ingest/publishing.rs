@@ -84,6 +84,16 @@ fn an_old_command_line_cannot_drop_a_stored_member() {
 }
 
 #[test]
+fn a_feed_warns_of_a_kept_key_that_its_lines_lack() {
+    let redis = Redis::plain();
+    for (keep, warns) in [("prize", true), ("price", false)] {
+        let line = record("A", "L", r#"1,"price":2"#);
+        let output = ingest(&redis, &format!("--follow --keep {keep}"), line).exits_with(0);
+        assert_eq!(output.stderr.contains("check --keep"), warns, "{output:?}");
+    }
+}
+
+#[test]
 fn a_store_of_0_1_0_is_served_exported_and_updated_in_place() {
     let redis = Redis::plain();
     write_as_0_1_0(&redis);

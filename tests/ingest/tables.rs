@@ -124,6 +124,10 @@ fn a_bad_row_is_named_and_nothing_is_written() {
         ("B, \"L\",2\n", &["line 3, column 2", "space comes before"]),
         ("4.00638E+12,L,2\n", &["line 3", "spreadsheet has rounded"]),
         ("4.006381e+12,L,2\n", &["line 3", "has rounded"]),
+        ("#N/A,L,2\n", &["line 3", "formula"]),
+        ("B,#REF!,2\n", &["line 3, column \"location\"", "formula"]),
+        ("Subtotal,L,1\n", &["line 3, column \"sku\"", "sum"]),
+        ("A,Total,1\n", &["line 3, column \"location\"", "sum"]),
         ("4E+12,L,2\n", &["line 3", "has rounded"]),
         ("B,L,1\nA,L,2\n", &["is 1 on line 2 but 2 on line 4"]),
         (
@@ -175,16 +179,20 @@ fn a_file_that_is_no_table_of_stock_is_explained() {
 #[test]
 fn decimal_resolves_an_ambiguous_quantity() {
     let redis = Redis::plain();
-    let file = "sku;location;quantity\nA;L;1.250\n";
-    refuses(&redis, "", file, &["line 2", "--decimal"]);
-    assert_eq!(
-        records(&redis, "--decimal comma", file),
-        [record("A", "L", 1250)]
-    );
-    assert_eq!(
-        records(&redis, "--decimal point", file),
-        [record("A", "L", 1.25)]
-    );
+    for separator in [";", "\t", "|"] {
+        let file = format!("{HEADER}A,L,1.250\n").replace(',', separator);
+        refuses(&redis, "", &file, &["line 2", "--decimal"]);
+        assert_eq!(
+            records(&redis, "--decimal comma", &file),
+            [record("A", "L", 1250)]
+        );
+        assert_eq!(
+            records(&redis, "--decimal point", &file),
+            [record("A", "L", 1.25)]
+        );
+    }
+    let settled = format!("{HEADER}A,L,1.250\nB,L,0.500\n").replace(',', "\t");
+    assert_eq!(records(&redis, "", settled)[0], record("A", "L", 1.25));
 }
 
 #[test]

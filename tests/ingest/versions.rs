@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::thread;
 
-use harness::{Cluster, Redis};
+use harness::{Cluster, Redis, wait_until};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, TestRunner};
@@ -56,6 +56,14 @@ fn deliver(nodes: &[Redis], events: &[Event], snapshot: &[Event], seed: u64) {
     .concat();
     random.shuffle(&mut shuffled);
     let mut feeds = [(); 2].map(|()| start(&format!("--follow {flags}")));
+    // A feed takes a hang-up on its first login for a mistake in its flags, so none is cut before that.
+    for (number, (_, lines)) in feeds.iter_mut().enumerate() {
+        let sku = format!("READY{number}");
+        writeln!(lines, "{}", record(&sku, "L", r#"null,"v":0"#)).unwrap();
+        let pattern = format!("{{sku:{sku}}}:*");
+        let has_key = |node: &Redis| !node.query::<Vec<String>>(&["KEYS", &pattern]).is_empty();
+        wait_until("the feed's first write", || nodes.iter().any(has_key));
+    }
     let snapshot_at = random.usize(..shuffled.len());
     let mut load = None;
     for (index, event) in shuffled.iter().enumerate() {
@@ -170,6 +178,11 @@ fn versions_compare_by_value_and_ties_go_to_the_lower_stock() {
             at("2", r#""2026-03-01T08:00:00.5Z""#),
             Some("2"),
         ),
+        (
+            at("1", r#""2026-03-01 10:00:00+02""#),
+            at("2", r#""2026-03-01 08:00:00.5+00""#),
+            Some("2"),
+        ),
         (at("10", "1"), at("9", "1.0"), Some("9")),
         (at("-1", "1"), at("null", "1"), None),
     ] {
@@ -192,6 +205,8 @@ fn versions_compare_by_value_and_ties_go_to_the_lower_stock() {
             &["column \"v\"", "not a version"],
         );
     }
+    let rounded = "sku,location,quantity,v\nA,L,1,1.77236E+12\n";
+    refuses(&redis, VERSIONED, rounded, &["column \"v\"", "rounded"]);
     records(&redis, VERSIONED, at("1", "1"));
     let message = ingest(&redis, VERSIONED, at("2", "\"2026-03-01T08:00:00Z\"")).failure(1);
     assert!(

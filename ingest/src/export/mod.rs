@@ -62,12 +62,20 @@ impl Export {
         if old.as_ref().is_some_and(|old| !old.is_file()) {
             return self.write_to(&mut File::create(&path).with_context(cannot_write)?);
         }
+        let had_records = old.as_ref().is_some_and(|old| old.len() > 0);
         let permissions = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
         let folder = path.parent().filter(|folder| *folder != "");
         let mut file = (tempfile::Builder::new().permissions(permissions))
             .tempfile_in(folder.unwrap_or(Path::new(".")))
             .with_context(cannot_write)?;
         self.write_to(file.as_file_mut())?;
+        // The backup is needed most just after Redis has lost its data.
+        ensure!(
+            !had_records || file.as_file().metadata().with_context(cannot_write)?.len() > 0,
+            "Redis has no records, so {} was left as it is; check --redis, \
+             or remove that file if the store is meant to be empty",
+            path.display()
+        );
         file.as_file().sync_all().with_context(cannot_write)?;
         file.persist(&path).map(drop).with_context(cannot_write)
     }

@@ -21,6 +21,8 @@ pub struct Catalogue {
     entries: Vec<Entry>,
     /// SKU `n` owns `entries[starts[n]..starts[n + 1]]`.
     starts: Vec<u32>,
+    /// Takes the place of every record's own.
+    shared_version: Option<String>,
 }
 
 /// One SKU's records.
@@ -82,6 +84,11 @@ impl Catalogue {
         let catalogue = self;
         let records = self.entries.iter().map(|entry| Record { catalogue, entry });
         records.filter_map(Record::version).max()
+    }
+
+    /// Gives the newest version to every record and removal.
+    pub(crate) fn share_newest_version(&mut self) {
+        self.shared_version = self.newest_version().map(|newest| newest.text().to_owned());
     }
 
     /// Copies a record into a block, and points `entry` at it.
@@ -207,6 +214,9 @@ impl<'a> Record<'a> {
         let entry = self.entry;
         if entry.version_len == 0 {
             return None;
+        }
+        if let Some(shared) = &self.catalogue.shared_version {
+            return Some(Version::new(shared));
         }
         let offset = entry.offset + entry.full_len + u32::from(entry.availability_len);
         let block = &self.catalogue.blocks[entry.block as usize];

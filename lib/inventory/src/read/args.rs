@@ -88,6 +88,8 @@ pub enum Duplicates {
     First,
     /// Take the last of them
     Last,
+    /// Take the one with the newest version, or else the last
+    Newest,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq)]

@@ -71,6 +71,9 @@ impl<'a> Cell<'a> {
     pub fn name(self) -> Result<Option<Cow<'a, str>>> {
         let name: Cow<str> = match self {
             Self::Failed(error) => bail!("the formula failed with {error}"),
+            Self::Text(text) if is_formula_error(text.trim_ascii()) => {
+                bail!("{} is the error of a formula that failed", quoted(text))
+            }
             Self::Text(text) | Self::Json(text) if is_rounded_id(text.trim_ascii()) => bail!(
                 "{} is a long number that a spreadsheet has rounded; \
                  format the column as text and export it again",
@@ -128,7 +131,16 @@ fn is_blank(text: &str) -> bool {
 
 pub fn is_total(name: &str) -> bool {
     let name = name.trim_end_matches(':');
-    (["total", "totals", "grand total"].iter()).any(|word| name.eq_ignore_ascii_case(word))
+    let words = ["total", "totals", "subtotal", "grand total"];
+    words.iter().any(|word| name.eq_ignore_ascii_case(word))
+}
+
+/// A spreadsheet saves these to CSV as it shows them.
+fn is_formula_error(text: &str) -> bool {
+    matches!(
+        text,
+        "#N/A" | "#REF!" | "#VALUE!" | "#NAME?" | "#DIV/0!" | "#NUM!" | "#NULL!" | "#SPILL!"
+    )
 }
 
 pub fn check_length(name: &str) -> Result<()> {
@@ -142,7 +154,7 @@ pub fn check_length(name: &str) -> Result<()> {
 }
 
 /// Excel saves the barcode 4006381333931 to CSV as `4.00638E+12`, and R as `4.006381e+12`.
-fn is_rounded_id(text: &str) -> bool {
+pub fn is_rounded_id(text: &str) -> bool {
     match text.as_bytes() {
         [
             b'1'..=b'9',

@@ -32,10 +32,12 @@ pub fn read(
         }
         None => find_header(head, args)?,
     };
-    if separator == b';' {
-        // Semicolon files come from countries that write a decimal comma.
-        table.default_mark = DecimalMark::Comma;
-    }
+    // Spreadsheets use semicolons where the comma is the decimal mark, and tabs everywhere.
+    table.default_mark = match separator {
+        b',' => Some(DecimalMark::Point),
+        b';' => Some(DecimalMark::Comma),
+        _ => None,
+    };
 
     let mut rows = Rows::new(text, separator, args.quotes);
     for _ in 0..header_rows {

@@ -27,18 +27,16 @@ pub fn in_file(rule: Option<Duplicates>, rows: [(Record, Origin); 2]) -> Result<
     match rule {
         Some(Duplicates::First) => return Ok(Keep::Earlier),
         Some(Duplicates::Last) => return Ok(Keep::Later),
+        Some(Duplicates::Newest) => return Ok(in_feed(earlier, later)),
         Some(Duplicates::Sum) => {
             return sum(earlier, later).with_context(|| format!("the sum of {}", name()));
         }
         None => {}
     }
-    // Lots have the version of their export in common, so a version alone cannot settle a tie.
+    // Lots have versions too, so a version settles only between rows that nothing else tells apart.
     let is_alike = earlier_origin.unpublished == later_origin.unpublished;
-    let is_settled = match earlier.version() {
-        Some(_) => is_alike || earlier.version() != later.version(),
-        None => is_alike && earlier.json(View::Full) == later.json(View::Full),
-    };
-    if is_settled {
+    let has_versions = earlier.version().is_some();
+    if is_alike && (has_versions || earlier.json(View::Full) == later.json(View::Full)) {
         return Ok(in_feed(earlier, later));
     }
     let [first, second] = [earlier, later].map(describe);
@@ -50,9 +48,13 @@ pub fn in_file(rule: Option<Duplicates>, rows: [(Record, Origin); 2]) -> Result<
         false => format!("is {first} on {first_at} but {second} on {second_at}"),
     };
     bail!(
-        "{} {conflict}; add up lots with --duplicates sum, or take one row with \
-         --duplicates first or --duplicates last",
-        name()
+        "{} {conflict}; if they are lots, add them up with --duplicates sum, and if they are \
+         changes to one record, take one with {}",
+        name(),
+        match has_versions {
+            true => "--duplicates newest",
+            false => "--duplicates first or --duplicates last",
+        }
     )
 }
 

@@ -40,6 +40,11 @@ impl<'a> Feed<'a> {
         }
     }
 
+    /// Fails for a key of `--keep` that no line has had so far.
+    pub fn check_keep(&self) -> Result<()> {
+        self.objects.check_keep()
+    }
+
     /// Reads once. A bad line is skipped, and its error goes to `on_bad_line`.
     pub fn next_batch(&mut self, on_bad_line: impl Fn(anyhow::Error)) -> Result<FeedBatch> {
         let mut bad_lines = 0;

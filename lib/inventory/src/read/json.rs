@@ -59,7 +59,7 @@ pub fn read(
     } else {
         read_values(&read_document(text)?, &mut objects, sink)?;
     }
-    objects.finish().map(|()| lines.lacks_line_end)
+    objects.check_keep().map(|()| lines.lacks_line_end)
 }
 
 /// Stops early if no object ends for longer than a record and its surroundings can be.

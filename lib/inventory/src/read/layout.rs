@@ -32,6 +32,8 @@ pub struct Layout {
     pub in_stock_key: Option<usize>,
     pub in_stock_field: Option<usize>,
     pub version: Option<usize>,
+    /// A table's `__deleted` column. JSON's deletes are found before they become rows.
+    pub deleted: Option<usize>,
     /// The columns that can tell two rows apart without showing in their records.
     pub unpublished: Vec<usize>,
     pub left_out: LeftOut,
@@ -65,6 +67,8 @@ impl Layout {
         };
         let in_stock_key = names.iter().position(|name| name == "in_stock");
         let in_stock_key = in_stock_key.filter(|_| columns.are_keys());
+        let deleted = names.iter().position(|name| name.trim() == "__deleted");
+        let deleted = deleted.filter(|_| !columns.are_keys());
         let mut state = Vec::from_iter(version);
         state.extend(in_stock.iter().flatten());
         let (mut kept, not_found) = columns.kept(&args.keep)?;
@@ -118,6 +122,7 @@ impl Layout {
             in_stock,
             in_stock_key,
             version,
+            deleted,
             unpublished,
             left_out,
             not_found,

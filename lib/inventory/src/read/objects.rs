@@ -133,8 +133,8 @@ impl Objects {
         layouts.send(position, event, sink)
     }
 
-    /// Ends a file, in which some record must have each key of `--keep`.
-    pub fn finish(&self) -> Result<()> {
+    /// Fails for a key of `--keep` that no record has had.
+    pub fn check_keep(&self) -> Result<()> {
         let used = [&self.plain, &self.enveloped].into_iter();
         let mut used = used.filter(|layouts| !layouts.cached.is_empty());
         let first = used.next().map(|layouts| &layouts.unmatched_keep[..]);
@@ -170,7 +170,7 @@ impl Layouts {
             false => self.layout_of(&row, own),
         };
         sink.row(Row {
-            default_mark: DecimalMark::Point,
+            default_mark: Some(DecimalMark::Point),
             position,
             layout: layout.context(position)?,
             cells: &row.cells,

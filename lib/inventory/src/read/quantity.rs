@@ -27,7 +27,7 @@ pub struct Quantities {
 #[derive(Clone, Copy, PartialEq)]
 struct Reading {
     mark: DecimalMark,
-    /// `1.234` outside a semicolon file is a fraction, unless another quantity contradicts that.
+    /// `1.234` is a fraction where the point is usual, unless another quantity contradicts that.
     needs_evidence: bool,
 }
 
@@ -45,7 +45,7 @@ impl Quantities {
     pub fn read(
         &mut self,
         text: &str,
-        default_mark: DecimalMark,
+        default_mark: Option<DecimalMark>,
         position: impl Fn() -> String,
         out: &mut Vec<u8>,
     ) -> Result<()> {
@@ -84,17 +84,17 @@ impl Quantities {
     fn assume(
         &mut self,
         digits: &str,
-        default_mark: DecimalMark,
+        default_mark: Option<DecimalMark>,
         describe: impl FnOnce() -> String,
     ) -> DecimalMark {
         let mark = match (self.seen_point, self.seen_comma) {
             (true, false) => DecimalMark::Point,
             (false, true) => DecimalMark::Comma,
-            _ => default_mark,
+            _ => default_mark.unwrap_or(DecimalMark::Point),
         };
         let reading = Reading {
             mark,
-            needs_evidence: default_mark == DecimalMark::Comma || digits.contains(','),
+            needs_evidence: default_mark != Some(DecimalMark::Point) || digits.contains(','),
         };
         if !self
             .ambiguous
@@ -264,7 +264,7 @@ mod tests {
     ) -> Result<String> {
         let mut out = Vec::new();
         for text in texts {
-            quantities.read(text, default_mark, || "here".to_owned(), &mut out)?;
+            quantities.read(text, Some(default_mark), || "here".to_owned(), &mut out)?;
             out.push(b' ');
         }
         quantities.confirm()?;

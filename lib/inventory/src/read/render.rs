@@ -11,7 +11,7 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::args::{Duplicates, FileArgs};
-use super::cell::{Cell, is_total, quoted};
+use super::cell::{Cell, is_rounded_id, is_total, quoted};
 use super::duplicates::{self, Origin};
 use super::layout::{Layout, Stock};
 use super::left_out::LeftOut;
@@ -93,16 +93,22 @@ impl RowSink for Renderer {
         self.render_fields(row)?;
         match &layout.stock {
             &Stock::Long { location, quantity } => match row.read(location, Cell::name)? {
-                Some(location) => self.record(row, &sku, &location, quantity),
+                Some(name) => {
+                    // JSON has no sums, and may be an export, which must load back whole.
+                    if !matches!(row.cells[location], Cell::Json(_)) {
+                        refuse_total(row, layout.sku, &sku)?;
+                        refuse_total(row, location, &name)?;
+                    }
+                    self.record(row, &sku, &name, quantity)
+                }
                 None => self.skip_without_location(row, &sku, location, quantity),
             },
-            Stock::Wide(_) if is_total(&sku) => bail!(
-                "{}: {} is a sum of the rows, not a SKU; remove the row",
-                row.at(layout.sku),
-                quoted(&sku)
-            ),
-            Stock::Wide(locations) => (locations.iter())
-                .try_for_each(|(quantity, location)| self.record(row, &sku, location, *quantity)),
+            Stock::Wide(locations) => {
+                refuse_total(row, layout.sku, &sku)?;
+                (locations.iter()).try_for_each(|(quantity, location)| {
+                    self.record(row, &sku, location, *quantity)
+                })
+            }
         }
     }
 }
@@ -186,6 +192,7 @@ impl Renderer {
         self.record.clear();
         let cell = row.cells[quantity];
         match row.read(quantity, Cell::text)?.trim() {
+            _ if row.is_deleted() => {}
             "" if matches!(cell, Cell::Json("null")) => {}
             text if quantity::is_blank(text) => {
                 self.skipped.blank_quantity += 1;
@@ -269,11 +276,15 @@ impl Renderer {
     /// Ends a file.
     pub fn finish(mut self) -> Result<Inventory> {
         self.quantities.confirm()?;
-        let catalogue = self.builder.finish(|earlier, later| {
+        let mut catalogue = self.builder.finish(|earlier, later| {
             self.skipped.repeated += 1;
             let rows = [earlier, later].map(|record| (record, self.origins[record.serial()]));
             duplicates::in_file(self.duplicates, rows)
         })?;
+        // A sum changes when a lot is gone, and no row that is left has the version of that change.
+        if self.duplicates == Some(Duplicates::Sum) {
+            catalogue.share_newest_version();
+        }
         Ok(Inventory {
             catalogue,
             skipped: self.skipped,
@@ -327,14 +338,32 @@ impl std::ops::AddAssign for Skipped {
     }
 }
 
+fn refuse_total(row: Row, column: usize, name: &str) -> Result<()> {
+    ensure!(
+        !is_total(name),
+        "{}: {} is a sum of other rows; remove the row",
+        row.at(column),
+        quoted(name)
+    );
+    Ok(())
+}
+
 /// Appends a cell as the text of a [`Version`].
 fn write_version(cell: Cell, out: &mut Vec<u8>) -> Result<()> {
     let text = cell.text()?;
     let text = text.trim();
+    ensure!(
+        !matches!(cell, Cell::Text(_)) || !is_rounded_id(text),
+        "{} is a version that a spreadsheet has rounded; \
+         format the column as text and export it again",
+        quoted(text)
+    );
     if !text.contains(':') && quantity::exact(text, out).is_ok() {
         return Ok(());
     }
-    let Ok(time) = OffsetDateTime::parse(text, &Rfc3339) else {
+    // PostgreSQL leaves the minutes out of an offset: `+00`.
+    let parse = |text: &str| OffsetDateTime::parse(text, &Rfc3339);
+    let Ok(time) = parse(text).or_else(|_| parse(&format!("{text}:00"))) else {
         bail!(
             "{} is not a version; write a number, or a time with its zone, such as \
              2026-03-01T09:30:00Z",

@@ -28,7 +28,7 @@ struct RowBatch {
     /// Where each cell ends in `text`.
     cells: Vec<(CellKind, usize)>,
     /// With the index of each row's layout, and its number of cells.
-    rows: Vec<(Position, DecimalMark, usize, usize)>,
+    rows: Vec<(Position, Option<DecimalMark>, usize, usize)>,
     layouts: Vec<Arc<Layout>>,
 }
 

@@ -12,8 +12,8 @@ use super::quantity::DecimalMark;
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
     pub position: Position,
-    /// The decimal mark that files of this kind usually have.
-    pub default_mark: DecimalMark,
+    /// The decimal mark that files of this kind usually have, if there is one.
+    pub default_mark: Option<DecimalMark>,
     pub layout: &'a Arc<Layout>,
     pub cells: &'a [Cell<'a>],
 }
@@ -44,6 +44,12 @@ impl<'a> Row<'a> {
                 .in_stock_key
                 .or(layout.in_stock_field)
                 .is_some_and(is_false))
+    }
+
+    /// Whether it is a flattened Debezium delete that was saved in a table.
+    pub fn is_deleted(self) -> bool {
+        let is_true = |column: usize| self.cells[column].raw().trim().eq_ignore_ascii_case("true");
+        self.layout.deleted.is_some_and(is_true)
     }
 
     pub fn at(self, column: usize) -> String {

@@ -44,7 +44,7 @@ impl HeaderSearch {
 
 pub struct Table {
     pub layout: Arc<Layout>,
-    pub default_mark: DecimalMark,
+    pub default_mark: Option<DecimalMark>,
     /// The columns up to the last that has a name.
     pub width: usize,
 }
@@ -58,7 +58,7 @@ impl Table {
         Self {
             width: last.map_or(0, |last| last + 1),
             layout: Arc::new(layout),
-            default_mark: DecimalMark::Point,
+            default_mark: None,
         }
     }
 

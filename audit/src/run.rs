@@ -92,6 +92,7 @@ impl Audit {
             self.names_evidence() || self.impostor.is_some() || !policy.hops.is_empty(),
             "nothing to audit; give an endpoint, --capture FILE, a --policy with hops, --proxy-admin URL or --backend-admin URL"
         );
+        self.refuse_unused_flags(&policy)?;
         let mut impostors = Vec::new();
         for hop in &policy.hops {
             let impostor = self
@@ -124,6 +125,33 @@ impl Audit {
             baseline,
             impostors,
         })
+    }
+
+    /// A pass would seem to say that servers were checked against them.
+    fn refuse_unused_flags(&self, policy: &Policy) -> Result<()> {
+        let servers = self.proxy_admins.len() + self.backend_admins.len() + self.endpoints.len();
+        if servers > 0 || self.impostor.is_some() {
+            return Ok(());
+        }
+        ensure!(
+            self.server_name.is_none(),
+            "--server-name would go unchecked, since it is for an endpoint, hop 1 or --impostor; in a policy, set the hop's `server-name`"
+        );
+        let is_contacted = policy
+            .hops
+            .iter()
+            .any(|hop| hop.is_probed || hop.impostor.is_some());
+        for (flag, files) in [
+            ("--ca", &self.cas),
+            ("--crl", &self.crls),
+            ("--cert", &self.certs),
+        ] {
+            ensure!(
+                is_contacted || files.is_empty(),
+                "{flag} would go unchecked, since no server is probed; give an endpoint, or let a hop of the policy be probed"
+            );
+        }
+        Ok(())
     }
 
     fn impostor_of(&self, hop: &DeclaredHop) -> Result<Option<Impostor>> {

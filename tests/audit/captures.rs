@@ -79,6 +79,15 @@ fn only_traffic_that_was_seen_to_be_sound_passes() {
 }
 
 #[test]
+fn one_file_with_no_packets_is_not_hidden_by_the_others() {
+    let folder = Folder::new();
+    let empty = folder.write("a.pcap", PcapWriter::of(&[]));
+    let sound = folder.write("b.pcap", sound());
+    Findings::of(&format!("--capture {empty} --capture {sound}"))
+        .assert_findings(&["unknown capture"]);
+}
+
+#[test]
 fn a_cut_is_a_warning_and_damage_is_unknown() {
     let whole = sound();
     let cut = audit(&whole[..whole.len() - 5]);

@@ -412,6 +412,16 @@ fn a_redirect_to_https_is_not_data() {
 }
 
 #[test]
+fn a_redirect_to_a_sign_in_is_no_refusal_of_plaintext() {
+    let pki = Pki::new();
+    for page in ["login", "?next=$request_uri"] {
+        let redirect = format!("error_page 497 =302 https://sso.test/{page};");
+        let nginx = Nginx::tls(&pki.issue("nginx"), &redirect);
+        audit(&pki, &nginx, "").assert_findings(&[&format!("unknown plaintext {}", nginx.addr())]);
+    }
+}
+
+#[test]
 fn the_larger_post_quantum_group_and_ml_dsa_are_recognised() {
     use rustls::crypto::aws_lc_rs::{default_provider, kx_group, sign};
     let pki = Pki::new();

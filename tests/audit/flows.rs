@@ -170,6 +170,24 @@ fn a_capture_that_begins_in_mid_record_finds_the_chain_and_no_version() {
 }
 
 #[test]
+fn readable_records_are_plaintext_even_without_their_handshake() {
+    // As under a NULL cipher: the data, and then its MAC.
+    let record =
+        |data: &[u8]| [&[23, 3, 3, 0, data.len() as u8 + 20], data, &noise(1, 20)].concat();
+    let rows = b"sku,location,quantity\nSKU-00001,CHI-1,474\nSKU-00001,AMS-1,333\n";
+    for (request, expected) in [
+        (&b"GET / HTTP/1.0\r\n\r\n"[..], "plaintext"),
+        (&rows[..], "plaintext"),
+        (&noise(2, 60)[..], "tls"),
+    ] {
+        let dialogue = vec![(0, record(request)), (1, record(&noise(3, 60)))];
+        let late = connection("192.0.2.1:40001", SERVER, &dialogue).split_off(3);
+        let flow = only_flow(&[connection(CLIENT, SERVER, &TLS12), late].concat());
+        assert_eq!(flow["class"], expected);
+    }
+}
+
+#[test]
 fn one_direction_alone_is_not_tls() {
     let mut packets = connection(CLIENT, SERVER, &TLS13);
     packets.retain(|packet| packet.source.to_string() == CLIENT);

@@ -72,6 +72,7 @@ fn flows_join_their_hop_and_the_rest_are_undeclared() {
     let declared = connection(CLIENT, SERVER, &TLS13);
     let findings = audit(&pki.folder, &hop(&nginx), std::slice::from_ref(&declared));
     assert_eq!(findings.assert_verdict("PASS").0["flows"][0]["hop"], "web");
+    findings.assert_unchecked("`seen-as` addresses of web");
 
     let stranger = connection("192.0.2.99:40000", SERVER, &TLS13);
     audit(&pki.folder, &hop(&nginx), std::slice::from_ref(&stranger))
@@ -79,6 +80,40 @@ fn flows_join_their_hop_and_the_rest_are_undeclared() {
     let plaintext = connection("192.0.2.3:40000", SERVER, &redis());
     audit(&pki.folder, &hop(&nginx), &[declared, plaintext])
         .assert_findings(&["fail plaintext web"]);
+}
+
+#[test]
+fn a_name_that_clients_ask_for_needs_a_probed_certificate() {
+    let pki = Pki::new();
+    // The capture's client asks for localhost.
+    let packets = [connection(CLIENT, SERVER, &TLS13)];
+    let nginx = Nginx::tls(&pki.leaf("nginx").hosts(&["127.0.0.1"]).issue(), "");
+    audit(&pki.folder, &hop(&nginx), &packets).assert_findings(&["unknown name web"]);
+
+    let named = Nginx::tls(&pki.issue("named"), "");
+    let both = hop(&nginx) + &hop(&named).replace("'web'", "'named'");
+    audit(&pki.folder, &both, &packets).assert_verdict("PASS");
+}
+
+#[test]
+fn a_flag_that_would_check_nothing_is_refused() {
+    let pki = Pki::new();
+    let capture = PcapWriter::of(&connection(CLIENT, SERVER, &TLS13));
+    let capture = pki.folder.write("a.pcap", capture);
+    let policy = pki.folder.write(
+        "policy.toml",
+        format!("[[hop]]\nname = 'web'\nseen-as = '{SERVER}'"),
+    );
+    for flags in [
+        format!("--ca {}", pki.ca),
+        format!("--crl {} --policy {policy}", pki.crl(&[])),
+        format!("--server-name a.test --policy {policy}"),
+    ] {
+        let error = everyhop(&format!("audit --capture {capture} {flags}"))
+            .run()
+            .failure(2);
+        assert!(error.contains("would go unchecked"), "{error}");
+    }
 }
 
 #[test]
@@ -241,7 +276,12 @@ fn a_mistake_in_a_policy_is_named_and_no_password_is_shown() {
             "[require]\nmin-tsl = '1.3'".to_owned(),
             "the nearest is \"min-tls\"",
         ),
-        ("min-tls = '1.3'".to_owned(), "unknown key"),
+        ("min-tls = '1.3'".to_owned(), "under [require]"),
+        (format!("{hop}from = '192.0.2.7/24'"), "beyond its prefix"),
+        (
+            format!("{waive}server = '192.0.2.7/8:*'\nrule = 'name'\nuntil = 2999-01-01"),
+            "beyond its prefix",
+        ),
         (String::new(), "sets nothing"),
         ("[require]\nmax-lifetime = 200".to_owned(), "with its unit"),
         (

@@ -87,6 +87,9 @@ impl Reader {
             }
         })?;
         match end {
+            End::Whole | End::CutShort if packets == 0 => {
+                coverage.faults.push(format!("{name} has no packets"));
+            }
             End::Whole => {}
             End::Empty => coverage.faults.push(format!("{name} is empty")),
             End::CutShort => coverage.warnings.push(format!(

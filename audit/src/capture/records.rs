@@ -1,5 +1,6 @@
 //! Follows a chain of TLS records in one direction, and reads the hello in it.
 
+use super::signature;
 use super::summary::Role;
 use crate::tls::{self, ALERT, APPLICATION_DATA, CHANGE_CIPHER_SPEC, HANDSHAKE};
 use crate::tls::{CLIENT_HELLO, Choice, Flight, SERVER_HELLO, Version};
@@ -11,6 +12,8 @@ pub const MAX_RECORD_BYTES: usize = HEADER_BYTES + (1 << 14) + 2048;
 const MAX_HANDSHAKE_BYTES: usize = 64 << 10;
 /// Bounds the work on a handshake that comes in tiny records.
 const MAX_HANDSHAKE_RECORDS: u8 = 255;
+/// How many records of application data are examined for plaintext.
+const MAX_SAMPLED_RECORDS: u8 = 16;
 
 #[derive(Default)]
 pub struct Records {
@@ -23,6 +26,11 @@ pub struct Records {
     pub is_proven: bool,
     /// Whether there was a record of application data.
     pub is_encrypted: bool,
+    /// Whether such a record could be read, as under a NULL cipher.
+    pub has_readable_data: bool,
+    sampled_records: u8,
+    /// Whether the current record is one to examine.
+    is_sampled: bool,
     header: [u8; HEADER_BYTES],
     header_length: u8,
     /// Bytes of the current record that are still to come.
@@ -70,6 +78,10 @@ impl Records {
                 self.remaining -= content.len() as u16;
                 if self.header[0] == HANDSHAKE && !self.has_hello && !self.is_encrypted {
                     self.add_handshake(content);
+                }
+                if std::mem::take(&mut self.is_sampled) {
+                    self.has_readable_data |= signature::recognise(content).is_some()
+                        || signature::has_long_text(content);
                 }
                 bytes = rest;
                 continue;
@@ -134,6 +146,8 @@ impl Records {
         self.remaining = u16::from_be_bytes([high, low]);
         self.chain_length = self.chain_length.saturating_add(1);
         self.is_proven |= self.is_in_step();
+        self.is_sampled = kind == APPLICATION_DATA && self.sampled_records < MAX_SAMPLED_RECORDS;
+        self.sampled_records += u8::from(self.is_sampled);
         if kind == APPLICATION_DATA {
             let version = Version(u16::from_be_bytes([major, minor]));
             // A header that was found by searching may be chance, and must not fail a hop.

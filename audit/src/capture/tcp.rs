@@ -68,8 +68,13 @@ impl TcpConnection {
         self.directions.iter_mut().for_each(Reassembly::finish);
         let mut streams = self.directions.map(|direction| direction.stream);
         let contents = streams.each_mut().map(|stream| stream.finish());
+        // With a ServerHello, the cipher is judged by its name.
+        let is_readable = streams.iter().all(|stream| stream.records.choice.is_none())
+            && streams
+                .iter()
+                .any(|stream| stream.records.has_readable_data);
         let content = match contents {
-            _ if self.is_dns => Content::Data(Class::Plaintext),
+            _ if self.is_dns || is_readable => Content::Data(Class::Plaintext),
             [
                 Content::Data(a @ (Class::Tls | Class::Encrypted)),
                 Content::Data(b @ (Class::Tls | Class::Encrypted)),

@@ -1,6 +1,9 @@
 //! Checks every certificate that a hop's server has.
 
+use std::collections::BTreeSet;
+
 use certs::Summary;
+use rustls::pki_types::ServerName;
 use service::hops::Transport;
 
 use super::chain::{self, Presented};
@@ -9,7 +12,8 @@ use super::reported;
 use crate::fact::Outcome::{Fail, Pass};
 use crate::fact::{Fact, Source};
 use crate::probe::ProbeResult;
-use crate::rule::Rule::{Chain, Encryption, Passthrough, Revocation};
+use crate::prose::abridged;
+use crate::rule::Rule::{Chain, Encryption, Name, Passthrough, Revocation};
 
 pub fn facts(evidence: &HopEvidence, probe: &ProbeResult, now: i64) -> Vec<Fact> {
     let mut facts = Vec::new();
@@ -96,6 +100,35 @@ fn about_another(mut facts: Vec<Fact>, leaf: &Summary) -> Vec<Fact> {
         ));
     }
     facts
+}
+
+/// A real client that asks for another name gets a certificate that no probe saw, or one that is
+/// not for that name. Another hop at the same server may account for the name.
+pub fn observed_names(evidence: &HopEvidence, all: &[HopEvidence]) -> Option<Fact> {
+    if evidence.hop.is_pinned() || evidence.hop.uri_name().is_some() {
+        return None;
+    }
+    let has_name = |hop: &HopEvidence, name: &str| {
+        let chains = hop.tls().into_iter().flat_map(|probe| &probe.chains);
+        let mut leaves = chains.filter_map(|chain| chain.first());
+        ServerName::try_from(name.to_owned())
+            .is_ok_and(|name| leaves.any(|leaf| certs::verify_name(leaf, &name).is_ok()))
+    };
+    let asked = evidence.flows.iter().flat_map(|flow| {
+        let names = flow.server_names.iter();
+        names.map(|name| (&**name, flow.server))
+    });
+    let mut asked = BTreeSet::from_iter(asked);
+    asked.retain(|(name, server)| {
+        let mut hops = all.iter().filter(|hop| hop.hop.is_served_at(*server));
+        !hops.any(|hop| has_name(hop, name))
+    });
+    let names = BTreeSet::from_iter(asked.into_iter().map(|(name, _)| name));
+    (!names.is_empty()).then(|| {
+        let names = abridged(names);
+        Name.unknown(format!("clients ask for {names}, and no certificate that was probed is for that name"))
+            .with_fix("Declare a hop with that `server-name`, so that its certificate is probed. If the server has none for it, check that those clients verify the name.")
+    })
 }
 
 /// In passthrough, what a client sees must be a target's own certificate.

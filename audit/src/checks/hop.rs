@@ -159,6 +159,7 @@ impl Checker<'_> {
             Ok(probed) => {
                 facts.extend(protocol::facts(evidence, probed));
                 facts.extend(certificates::facts(evidence, probed, self.now));
+                facts.extend(certificates::observed_names(evidence, all));
                 facts.extend(certificates::passthrough(evidence, all));
                 facts.extend(clients::facts(evidence, all, self.now));
             }

@@ -102,6 +102,11 @@ fn plaintext(evidence: &HopEvidence, probe: &ProbeResult) -> Fact {
             Pass,
             format!("redirects plaintext to HTTPS, with HTTP {status}"),
         ),
+        Answer::RedirectedElsewhere(status) => Plaintext
+            .unknown(format!(
+                "answers plaintext with HTTP {status} to another page, which may be a sign-in; it may serve a client that has signed in"
+            ))
+            .with_fix("Stop serving plaintext on this port, or redirect each request to the same path over HTTPS."),
         // Those are PostgreSQL's and MySQL's refusals of a login.
         Answer::Denied(how)
             if ["SQLSTATE 28000", "error 1045"].contains(&how.as_str()) && gets_further_in_tls =>

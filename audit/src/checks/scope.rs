@@ -111,6 +111,14 @@ pub fn unchecked(
     about("the certificates of", ", which are not probed", &|hop| {
         hop.hop.declared.as_ref().is_some_and(|it| !it.is_probed)
     });
+    about(
+        "the `seen-as` addresses of",
+        ", which are taken to be the server that was probed",
+        &|hop| {
+            let is_elsewhere = |flow: &&Flow| !hop.hop.sockets.contains(&flow.server);
+            hop.tls().is_some() && hop.flows.iter().any(is_elsewhere)
+        },
+    );
     about("all but one address of", "", &|hop| {
         hop.hop.sockets.len() > 1
             && !hop.hop.is_local()

@@ -40,6 +40,13 @@ impl Policy {
     pub fn load(path: &Path, defaults: &CredentialFiles) -> Result<Self> {
         let mut files = Files::default();
         let file = Table::read(&mut files, path)?;
+        for key in rules::KEYS.iter().chain([&ALLOW_BACKGROUND]) {
+            ensure!(
+                !file.has(key),
+                "{} sets {key} outside any table; put it under [require]",
+                file.location()
+            );
+        }
         let top = Keys::checked(&file, &[&["name", "require", "hop", "waive"]])?;
         ensure!(
             ["require", "hop", "waive", "name"]

@@ -14,11 +14,27 @@ pub struct Servers {
 }
 
 pub fn network(text: &str) -> Result<IpNet, &'static str> {
+    parse(text)
+        .ok_or("expected an IP address or a network, such as 10.0.1.0/24")
+        .and_then(unambiguous)
+}
+
+fn parse(text: &str) -> Option<IpNet> {
     let bare = text.replace(['[', ']'], "");
     let parsed = bare
         .parse()
         .or_else(|_| bare.parse::<IpAddr>().map(IpNet::from));
-    parsed.map_err(|_| "expected an IP address or a network, such as 10.0.1.0/24")
+    parsed.ok()
+}
+
+/// `ip address` shows one host as 10.0.1.7/24, which here would match all its neighbours.
+fn unambiguous(network: IpNet) -> Result<IpNet, &'static str> {
+    match network == network.trunc() {
+        true => Ok(network),
+        false => Err(
+            "it has bits set beyond its prefix length; write one host as 10.0.1.7, or its network as 10.0.1.0/24",
+        ),
+    }
 }
 
 impl Servers {
@@ -38,7 +54,7 @@ impl FromStr for Servers {
             return Err(EXPECTED);
         }
         Ok(Self {
-            network: network(host).map_err(|_| EXPECTED)?,
+            network: unambiguous(parse(host).ok_or(EXPECTED)?)?,
             port: match port {
                 "*" => None,
                 number => Some(number.parse().map_err(|_| EXPECTED)?),

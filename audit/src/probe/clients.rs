@@ -86,7 +86,7 @@ impl Clients {
     pub fn speaker(&self) -> Option<Speaker> {
         self.all().find_map(|answer| match answer {
             Answer::Served(speaker) => Some(*speaker),
-            Answer::Redirected(_) => Some(Speaker::Http),
+            Answer::Redirected(_) | Answer::RedirectedElsewhere(_) => Some(Speaker::Http),
             _ => None,
         })
     }
@@ -95,7 +95,10 @@ impl Clients {
 impl Answer {
     /// Inside TLS: whether the client was let in.
     pub fn is_admitted(&self) -> bool {
-        matches!(self, Self::Served(_) | Self::Redirected(_))
+        matches!(
+            self,
+            Self::Served(_) | Self::Redirected(_) | Self::RedirectedElsewhere(_)
+        )
     }
 
     /// Whether the server read the request, and said something of its own.

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use tokio::time::timeout;
 
-use super::request::{Answer, Speaker, UNKNOWN_USER, start_postgres};
+use super::request::{Answer, OTHER_PAGE, Speaker, UNKNOWN_USER, start_postgres};
 use super::server::{Server, mysql_greeting, smtp_extensions};
 use crate::endpoint::Protocol;
 use crate::starttls::mysql::Security;
@@ -17,9 +17,8 @@ impl Server {
                 self.other_postgres_logins().await.unwrap_or(answer)
             }
             // A server may redirect its front page, and serve the others.
-            (_, Answer::Redirected(_)) => {
-                let other_page =
-                    async { self.get(&mut self.open().await?, "/everyhop-audit").await };
+            (_, Answer::Redirected(_) | Answer::RedirectedElsewhere(_)) => {
+                let other_page = async { self.get(&mut self.open().await?, OTHER_PAGE).await };
                 self.within_timeout(other_page).await
             }
             _ => answer,

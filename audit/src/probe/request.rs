@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
+use url::Url;
 
 use super::server::{Connection, Server, send};
 use crate::endpoint::Protocol;
@@ -19,6 +20,8 @@ const MAX_REPLY_BYTES: u64 = 4096;
 const BODY_TIMEOUT: Duration = Duration::from_millis(500);
 /// A user that no rule names, and whose failed sign-in locks nobody out.
 pub const UNKNOWN_USER: &str = "everyhop_audit";
+/// A page that no server has.
+pub const OTHER_PAGE: &str = "/everyhop-audit";
 const POSTGRES_USER: &str = "postgres";
 
 /// No payload of an answer is kept: each text here is the audit's own, such as `HTTP 400`.
@@ -30,8 +33,10 @@ pub enum Answer {
     NeedsTls(String),
     /// It says that a valid client certificate is required.
     NeedsCertificate(String),
-    /// It redirects to HTTPS.
+    /// It redirects to the same page, or to the front page, over HTTPS.
     Redirected(u16),
+    /// It redirects to another page over HTTPS, as it might to sign a client in.
+    RedirectedElsewhere(u16),
     /// It refuses, perhaps for another reason.
     Denied(String),
     /// It sent a TLS alert.
@@ -147,9 +152,15 @@ impl Answer {
         let text = String::from_utf8_lossy(reply);
         let lower = text.to_ascii_lowercase();
         let (head, body) = lower.split_once("\r\n\r\n").unwrap_or((&lower, ""));
-        let redirects_to_https = |line: &str| {
-            line.strip_prefix("location:")
-                .is_some_and(|to| to.trim_start().starts_with("https://"))
+        let location = head
+            .lines()
+            .find_map(|line| line.strip_prefix("location:"))
+            .map(str::trim)
+            .filter(|to| to.starts_with("https://"));
+        let is_same_page = |to: &str| {
+            Url::parse(to).is_ok_and(|to| {
+                to.query().is_none() && (to.path() == "/" || to.path().ends_with(OTHER_PAGE))
+            })
         };
         let how = format!("HTTP {status}");
         match status {
@@ -159,7 +170,8 @@ impl Answer {
                 Self::NeedsTls(how)
             }
             400 | 401 | 403 | 426 | 497 => Self::Denied(how),
-            301..=308 if head.lines().any(redirects_to_https) => Self::Redirected(status),
+            301..=308 if location.is_some_and(is_same_page) => Self::Redirected(status),
+            301..=308 if location.is_some() => Self::RedirectedElsewhere(status),
             404 if body.contains("/v1/inventory?skus=") => Self::Served(Speaker::Backend),
             _ => Self::Served(Speaker::Http),
         }

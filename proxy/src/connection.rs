@@ -125,6 +125,9 @@ impl Connection {
         }
 
         let group = (routed.group.as_ref()).expect("an open connection has a group");
+        if route.is_none() {
+            routing.check_any_route_admits(&group.name, client)?;
+        }
         let required = routing.client_trust(route.as_ref(), &group.name);
         let of_client =
             (self.client_trust).reverify(chain, Purpose::Client, required, client.address);

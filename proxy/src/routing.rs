@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use certs::TrustStore;
-use service::ListenerId;
+use service::access::Denial;
+use service::{Client, ListenerId};
 
 use crate::config::RunningRoutes;
 use crate::group::Group;
@@ -25,18 +26,24 @@ pub(crate) struct Routed {
 #[derive(Default)]
 struct Snapshot {
     listeners: Vec<Arc<Listener>>,
-    /// For each group, the first route that leads to it.
-    route_to_group: HashMap<String, Arc<Route>>,
+    /// For each group, the routes that lead to it.
+    routes_to_group: HashMap<String, Vec<Arc<Route>>>,
 }
 
 impl Routing {
     pub(crate) fn replace(&self, listeners: Vec<Arc<Listener>>) {
         let routes = listeners.iter().flat_map(|it| it.routes.iter().flatten());
-        let by_group = routes
-            .rev()
-            .flat_map(|route| route.groups().map(|it| (it.name.clone(), route.clone())));
+        let mut routes_to_group = HashMap::<_, Vec<_>>::new();
+        for route in routes {
+            for group in route.groups() {
+                routes_to_group
+                    .entry(group.name.clone())
+                    .or_default()
+                    .push(route.clone());
+            }
+        }
         self.0.store(Arc::new(Snapshot {
-            route_to_group: by_group.collect(),
+            routes_to_group,
             listeners,
         }));
     }
@@ -63,16 +70,29 @@ impl Routing {
             .cloned()
     }
 
+    /// For a client whose own route is gone. Fails if each route to `group` refuses it.
+    pub(crate) fn check_any_route_admits(
+        &self,
+        group: &str,
+        client: &Client,
+    ) -> Result<(), Denial> {
+        let (address, chain) = (client.address.ip(), client.stream.peer_chain());
+        let snapshot = self.0.load();
+        let routes = snapshot.routes_to_group.get(group).into_iter().flatten();
+        let verdicts = routes.map(|route| route.settings.access.check_rules(address, chain));
+        verdicts.reduce(Result::or).unwrap_or(Ok(()))
+    }
+
     /// The CAs and CRLs that now guard `group`, for a client whose route is now `by_name`.
     pub(crate) fn client_trust(
         &self,
         by_name: Option<&Arc<Route>>,
         group: &str,
     ) -> Option<Arc<TrustStore>> {
-        let by_group = &self.0.load().route_to_group;
+        let by_group = &self.0.load().routes_to_group;
         let current = match by_name {
             Some(same) if same.groups().any(|it| it.name == group) => same,
-            _ => by_group.get(group).or(by_name)?,
+            _ => by_group.get(group).and_then(|it| it.first()).or(by_name)?,
         };
         current.mode_config.tls()?.clients().cloned()
     }

@@ -47,6 +47,7 @@ impl Server for Proxy {
         metrics::start();
         let proxy = Self::default();
         proxy.reload(config).await;
+        proxy.apply_drained();
         proxy
     }
 
@@ -100,7 +101,11 @@ impl Server for Proxy {
     }
 
     fn apply_drained(&self) {
-        self.groups.load().values().for_each(Group::update_members);
+        let groups = self.groups.load();
+        groups
+            .values()
+            .for_each(|it| it.publish_drained_addresses());
+        groups.values().for_each(Group::update_members);
     }
 
     fn hops(&self) -> Vec<Hop> {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use harness::{Client, ClientStream, End, Peer, Server, Target, echo, wait_until};
+use harness::{Client, ClientStream, End, Peer, Run, Server, Target, echo, everyhop, wait_until};
 use serde_json::json;
 
 use crate::rig::{
@@ -260,4 +260,58 @@ fn in_reencrypt_a_refused_client_costs_the_target_no_connection() {
         assert!(stream.echoes() && stream.conn.alpn_protocol() == Some(b"h2"));
         proxy.metric("everyhop_proxy_warm_connections_total{result=\"used\"}") > 0.0
     });
+}
+
+#[test]
+fn the_connections_of_a_listener_that_has_moved_meet_the_new_rules() {
+    let rig = Rig::passthrough();
+    let target = rig.target(echo);
+    let file = |host: &str, rules: &str| {
+        format!(
+            "group.a.target = '{}'\n[[listener]]\nlisten = '{host}:0'\ngroup = 'a'\n{rules}",
+            target.addr()
+        )
+    };
+    let proxy = rig.proxy_from(&file("127.0.0.1", ""));
+    let [mut stays, mut goes] = [2, 3].map(|host| {
+        let socket = connect_from([127, 0, 0, host], &proxy);
+        rig.client().handshake(socket).unwrap()
+    });
+    assert!(stays.echoes() && goes.echoes());
+    rig.write_file(&file("127.0.0.9", "allow-cidr = '127.0.0.2'"));
+    proxy.reload();
+    assert_eq!(goes.receive_all().1, End::Reset);
+    assert!(stays.echoes());
+}
+
+#[test]
+fn a_rule_that_would_admit_the_wrong_clients_is_explained() {
+    let rig = Rig::passthrough();
+    let check = |rules: &str| {
+        rig.check_file(&format!(
+            "listen = '127.0.0.1:0'\ntarget = '127.0.0.1:1'\n{rules}"
+        ))
+    };
+    assert_mentions(
+        check("deny-cidr = '10.0.0.0/8'").failure(2),
+        &["no list of who may not"],
+    );
+    let as_flag = everyhop("proxy --disallow-cidr 10.0.0.0/8")
+        .run()
+        .exits_with(2);
+    assert!(
+        !as_flag.stderr.contains("--allow-cidr"),
+        "{}",
+        as_flag.stderr
+    );
+
+    let behind = |senders: &str| {
+        let rules = format!("allow-cidr = '10.0.0.0/8'\naccept-proxy-protocol = '{senders}'");
+        check(&rules).exits_with(0).stderr
+    };
+    assert_mentions(
+        behind("0.0.0.0/0"),
+        &["WARN", "narrow --accept-proxy-protocol"],
+    );
+    assert_eq!(behind("192.0.2.0/24"), "");
 }

@@ -279,3 +279,39 @@ fn the_socket_is_its_owners_alone_and_bad_callers_hold_nothing_up() {
     assert!(open.echoes());
     assert_eq!(listed(&rig, "").len(), 1);
 }
+
+#[test]
+fn a_drained_name_covers_its_addresses_under_any_spelling() {
+    let rig = Rig::passthrough();
+    let [a, b] = ['a', 'b'].map(|tag| rig.tagged_target(tag));
+    let name = format!("localhost:{}", a.addr().port());
+    let by_address = format!(
+        "[[listener]]\nname = 'a'\nlisten = '127.0.0.1:0'\ntarget = ['{}', '{}']\n",
+        a.addr(),
+        b.addr()
+    );
+    let file = rig.write_file(&format!(
+        "{by_address}[[listener]]\nname = 'b'\nlisten = '127.0.0.1:0'\ntarget = '{name}'"
+    ));
+    let proxy = Server::start(&format!("proxy --config {file} {}", rig.control()));
+    let mut open = [(); 2].map(|()| rig.connect(&proxy));
+    assert_eq!(
+        String::from_iter(open.iter_mut().map(ask))
+            .matches('a')
+            .count(),
+        1
+    );
+
+    let drained = rig.ctl(&format!("drain {name} --json")).json();
+    assert_eq!(drained["open_connections"], 1);
+    assert_eq!(rig.tags(&proxy, 4), "bbbb");
+    rig.write_file(&by_address);
+    proxy.reload();
+    assert_eq!(rig.tags(&proxy, 4), "bbbb");
+    assert_mentions(
+        rig.ctl(&format!("resume {}", a.addr())).failure(1),
+        &[&name],
+    );
+    rig.ctl(&format!("resume {name}")).success();
+    assert!(rig.tags(&proxy, 4).contains('a'));
+}

@@ -1,5 +1,7 @@
 //! Which targets get connections: weight 0, backups, failing closed, caps, and weights of groups.
 
+use std::time::Duration;
+
 use harness::{End, Nginx, Peer, Server, Target, wait_until};
 
 use crate::rig::{
@@ -162,4 +164,30 @@ fn an_https_check_works_on_a_target_that_speaks_only_http2() {
     passing.wait_for_log("target healthy");
     let failing = rig.proxy(only_h2.addr(), "--health-path /down");
     assert_mentions(&failing.wait_for_log("target unhealthy")["error"], &["503"]);
+}
+
+#[test]
+fn failing_closed_holds_the_first_clients_until_a_check_has_passed() {
+    let rig = Rig::new(Mode::Offload);
+    let target = rig.tagged_target('a');
+    for (status, is_healthy) in [(503, false), (200, true)] {
+        let slow_checks = Target::tcp(move |mut stream| {
+            stream.receive(1)?;
+            std::thread::sleep(Duration::from_millis(700));
+            stream.send(format!("HTTP/1.1 {status} X\r\ncontent-length: 0\r\n\r\n").as_bytes())?;
+            stream.receive_all();
+            Ok(())
+        });
+        let flags = format!(
+            "--fail-open=false --health-path /primary --health-port {}",
+            slow_checks.addr().port()
+        );
+        let proxy = rig.proxy(target.addr(), &flags);
+        if is_healthy {
+            assert_eq!(rig.tags(&proxy, 1), "a");
+        } else {
+            assert!(!is_served(&rig.client(), proxy.addr()));
+            assert_eq!(target.accepted(), 0);
+        }
+    }
 }

@@ -3,8 +3,9 @@
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use tokio::time::sleep;
 use tracing::debug;
 use transport::{Stream, TlsError, TrustWatch, proxy_protocol};
 
@@ -19,6 +20,7 @@ use crate::metrics::{EJECTIONS, TARGET_ERRORS};
 const MAX_ATTEMPTS: usize = 10;
 /// No attempt begins after this many times `--connect-timeout`.
 const MAX_TIMEOUTS: u32 = 3;
+const FIRST_CHECK_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) struct TargetConnection {
     pub(crate) stream: Stream,
@@ -50,6 +52,10 @@ impl Group {
         warm_pools: &WarmPools,
     ) -> Result<TargetConnection, GroupError> {
         let config = self.config.load_full();
+        // Each check ends within `--health-timeout`.
+        while self.awaits_first_check(&config) {
+            sleep(FIRST_CHECK_POLL_INTERVAL).await;
+        }
         let mut tried = Vec::new();
         let mut last_error = None;
         let last_start = Instant::now() + config.args.connect_timeout * MAX_TIMEOUTS;

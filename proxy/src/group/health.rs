@@ -7,8 +7,8 @@ const MIN_SLOW_START_FACTOR: f64 = 0.05;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Health {
-    /// Not checked yet. The targets that a group starts with are presumed healthy; one that joins
-    /// later waits for its first pass.
+    /// Not checked yet. The targets that a group starts with are presumed healthy, unless it
+    /// fails closed. One that joins later waits for its first pass.
     Initial {
         is_presumed_healthy: bool,
     },
@@ -23,6 +23,9 @@ pub(crate) enum Health {
 }
 
 impl Health {
+    pub(super) const PRESUMED_HEALTHY: Self = Self::Initial {
+        is_presumed_healthy: true,
+    };
     pub(super) const EJECTED: Self = Self::Unhealthy { passes: 0 };
 
     pub(super) fn after_pass(self, threshold: u32, now: Instant) -> Self {

@@ -113,8 +113,10 @@ impl Group {
         }
         for member in &state.members {
             let target = &member.target;
-            let names = [target.address.to_string(), target.endpoint.to_string()];
-            let is_drained = names.iter().any(|name| drained::contains(name));
+            let address = target.address.to_string();
+            let is_drained = drained::contains(&address)
+                || drained::contains(&target.endpoint.to_string())
+                || !drained::names_of(&address).is_empty();
             target.is_drained.store(is_drained, SeqCst);
             target.is_removed.store(member.removed_at.is_some(), SeqCst);
             target.configure(&config);
@@ -125,6 +127,20 @@ impl Group {
             change::announce();
         }
         added
+    }
+
+    /// Tells the other groups which addresses this one's drained names have.
+    pub(crate) fn publish_drained_addresses(&self) {
+        let config = self.config.load();
+        for spec in config.args.all_targets() {
+            let name = spec.endpoint.to_string();
+            if matches!(spec.endpoint, Endpoint::Tcp(ServerName::DnsName(_), _))
+                && drained::contains(&name)
+            {
+                let addresses = self.state().addresses_of(&spec.endpoint);
+                drained::set_addresses(name, addresses.iter().map(Address::to_string).collect());
+            }
+        }
     }
 
     /// Ends the connections that unhealthy targets have now.

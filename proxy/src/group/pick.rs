@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::balance::{self, Candidate};
+use super::health::Health;
 use super::members::{Group, Member};
 use super::target::{Target, TargetGuard};
 use crate::config::GroupConfig;
@@ -68,6 +69,20 @@ impl Group {
         Ok(TargetGuard::new(targets[chosen]))
     }
 
+    /// Whether a group that fails closed has yet to learn if a target that it started with is healthy,
+    /// and has no other that is.
+    pub(super) fn awaits_first_check(&self, config: &GroupConfig) -> bool {
+        if config.args.health.fail_open {
+            return false;
+        }
+        let members = &self.state().members;
+        let is_unchecked = |it: &Member| it.is_eligible() && it.health == Health::PRESUMED_HEALTHY;
+        members.iter().any(is_unchecked)
+            && members
+                .iter()
+                .all(|it| it.tier(config) != Some(Tier::Healthy))
+    }
+
     pub(super) fn availability(&self) -> Availability {
         let config = self.config.load();
         let state = self.state();
@@ -85,7 +100,8 @@ impl Group {
 impl Member {
     /// `None` if it may get no connection at all.
     fn tier(&self, config: &GroupConfig) -> Option<Tier> {
-        if self.weight == 0 || !self.target.is_in_service() {
+        let is_unchecked = self.health == Health::PRESUMED_HEALTHY;
+        if !self.is_eligible() || (is_unchecked && !config.args.health.fail_open) {
             return None;
         }
         match (self.health.is_usable(), self.is_backup) {
@@ -95,6 +111,10 @@ impl Member {
             (false, false) => Some(Tier::Unhealthy),
             (false, true) => Some(Tier::UnhealthyBackup),
         }
+    }
+
+    fn is_eligible(&self) -> bool {
+        self.weight > 0 && self.target.is_in_service()
     }
 
     fn has_room(&self, config: &GroupConfig) -> bool {

@@ -50,6 +50,7 @@ impl Group {
     }
 
     pub(crate) fn update_members(self: &Arc<Self>) {
+        self.publish_drained_addresses();
         for added in self.reconcile() {
             spawn_local(self.clone().monitor(added));
         }
@@ -65,10 +66,9 @@ impl Group {
                 () = changed => continue,
             }
             last = Instant::now();
-            let lookups = join_all(names(&config).map(|name| self.resolve(name))).await;
-            if !lookups.is_empty() {
-                self.update_members();
-            }
+            join_all(names(&config).map(|name| self.resolve(name))).await;
+            // A group with no name of its own may list an address of another's drained name.
+            self.update_members();
         }
     }
 

@@ -76,6 +76,17 @@ impl Access {
             "the clients of a Unix socket have no address, so --allow-cidr cannot be enforced; \
              remove it, and use --socket-mode"
         );
+        let trusts_anyone = listener
+            .trusted_proxies
+            .iter()
+            .any(|it| it.prefix_len() == 0);
+        if trusts_anyone && !args.allow_cidr.is_empty() {
+            tracing::warn!(
+                "any peer of {} can pass --allow-cidr by claiming an address in a PROXY header; \
+                 narrow --accept-proxy-protocol to the balancers' networks",
+                listener.address
+            );
+        }
         let limits = Limits {
             connections: args.max_connections_per_client.and_then(NonZeroU32::new),
             rate: args.max_rate_per_client.and_then(NonZeroU32::new),
@@ -145,12 +156,17 @@ impl Access {
         chain: &[CertificateDer],
         permit: &mut ClientPermit,
     ) -> Result<(), Denial> {
-        self.check_address(address)?;
-        self.check_identity(chain)?;
+        self.check_rules(address, chain)?;
         match self.limits.and_then(|limits| limits.connections) {
             Some(limit) => permit.renew(self.key(address, chain), limit),
             None => Ok(()),
         }
+    }
+
+    /// Applies the rules by network and by identity, and counts nothing.
+    pub fn check_rules(&self, address: IpAddr, chain: &[CertificateDer]) -> Result<(), Denial> {
+        self.check_address(address)?;
+        self.check_identity(chain)
     }
 
     /// A rule of `other` that refuses clients whom these rules admit.

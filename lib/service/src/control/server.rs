@@ -128,14 +128,21 @@ impl<S: Server> Control<S> {
             }
             Request::Drain(target) => {
                 log("drain", Some(&target));
-                self.change_drained(&target, |names, _| {
-                    names.insert(target.clone());
-                    Ok(())
-                })
+                self.change_drained(&target, |names, _| _ = names.insert(target.clone()))
             }
             Request::Resume(target) => {
                 log("resume", Some(&target));
-                self.change_drained(&target, |names, hops| resume(names, &target, hops))
+                match drained::names_of(&target).first() {
+                    Some(name) => Answer::Error(format!(
+                        "{target} is drained as part of {name}; resume that"
+                    )),
+                    None => self.change_drained(&target, |names, hops| {
+                        // A name resumes each of its addresses.
+                        names.retain(|name| {
+                            *name != target && hops.iter().all(|hop| hop.address != *name)
+                        });
+                    }),
+                }
             }
             Request::Target(target) => Answer::Target(self.state_of(&target)),
         })
@@ -145,14 +152,13 @@ impl<S: Server> Control<S> {
     fn change_drained(
         &self,
         target: &str,
-        edit: impl FnOnce(&mut BTreeSet<String>, &[Hop]) -> Result<(), String>,
+        edit: impl FnOnce(&mut BTreeSet<String>, &[Hop]),
     ) -> Answer {
         let hops = self.hops_of(target);
         if hops.is_empty() && !drained::contains(target) {
             return Answer::Error(self.describe_unknown(target));
-        } else if let Err(error) = edit(&mut drained::names(), &hops) {
-            return Answer::Error(error);
         }
+        edit(&mut drained::names(), &hops);
         self.reporter.server.apply_drained();
         change::announce();
         Answer::Target(self.state_of(target))
@@ -175,6 +181,9 @@ impl<S: Server> Control<S> {
             hop.target
                 .as_ref()
                 .is_some_and(|it| it == target || hop.address == target)
+                || drained::names_of(&hop.address)
+                    .iter()
+                    .any(|it| it == target)
         });
         hops
     }
@@ -196,18 +205,6 @@ impl<S: Server> Control<S> {
             }
         }
     }
-}
-
-/// A name resumes each of its addresses. One address cannot be taken out of a drained name.
-fn resume(names: &mut BTreeSet<String>, target: &str, hops: &[Hop]) -> Result<(), String> {
-    let mut written = hops.iter().flat_map(|hop| &hop.target);
-    if let Some(name) = written.find(|name| *name != target && names.contains(*name)) {
-        return Err(format!(
-            "{target} is drained as part of {name}; resume that"
-        ));
-    }
-    names.retain(|name| name != target && hops.iter().all(|hop| hop.address != *name));
-    Ok(())
 }
 
 /// Parsing thousands of certificates must not delay health checks.

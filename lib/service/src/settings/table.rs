@@ -126,6 +126,12 @@ impl Table {
              give it as a flag, or at the top of the file, above every table",
             self.location
         );
+        ensure!(
+            !is_deny_rule(unknown),
+            "{} has the unknown key {unknown:?}; there is no list of who may not connect, so \
+             name everyone who may, in allow-cidr or allow-identity",
+            self.location
+        );
         let similarity = |key: &str| strsim::jaro_winkler(key, &unknown.to_lowercase());
         let nearest = known
             .iter()
@@ -178,8 +184,17 @@ impl Table {
     }
 }
 
-/// Someone who mistypes a rule such as `allow-cidr` must not be led to a setting that lifts one.
+/// Someone who mistypes a rule such as `allow-cidr` must not be led to a setting that lifts one,
+/// nor someone who wants to shut a client out to one that admits it.
 pub fn may_suggest(known: &str, typed: &str) -> bool {
     let typed = typed.to_lowercase();
     (["plain", "weaker"].iter()).all(|word| !known.contains(word) || typed.contains(word))
+        && !(known.contains("allow") && is_deny_rule(&typed))
+}
+
+fn is_deny_rule(typed: &str) -> bool {
+    let typed = typed.to_lowercase();
+    ["deny", "denied", "block", "blacklist", "reject", "disallow"]
+        .iter()
+        .any(|word| typed.contains(word))
 }

@@ -69,6 +69,7 @@ fn the_first_write_after_a_planned_failover_is_in_the_next_answer() {
         let mut client = backend.connect();
         for quantity in 2..6 {
             (0..5).for_each(|_| _ = client.get("/v1/inventory/A").ok());
+            new.wait_until_in_sync();
             fail_over(&old);
             let mut write = redis::cmd("HSET");
             write.arg(key("A")).arg("L").arg(record("A", "L", quantity));

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use inventory::format::{STATE_KEY, WRITTEN_FIELD};
-use inventory::{Catalogue, Feed, FeedBatch, FileArgs, open};
+use inventory::{Feed, FeedBatch, FileArgs, open};
 use redis::Pipeline;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -62,7 +62,7 @@ pub async fn run(path: &Path, args: &FileArgs, store: &Store, summary: &mut Summ
                 Ok(None) | Err(_) => return Ok(()),
             };
             metrics::errors("bad_line").inc_by(batch.bad_lines);
-            let tally = write(store, args, &batch_field, &batch.inventory.catalogue).await?;
+            let tally = write(store, args, &batch_field, &batch).await?;
             metrics::errors("wrong_type").inc_by(tally.refused);
             count_records(tally.changes);
             LINES.inc_by(batch.last_line - applied);
@@ -105,15 +105,16 @@ async fn write(
     store: &Store,
     args: &FileArgs,
     batch_field: &str,
-    batch: &Catalogue,
+    batch: &FeedBatch,
 ) -> Result<Tally> {
-    if batch
+    let catalogue = &batch.inventory.catalogue;
+    if catalogue
         .skus()
         .all(|sku| sku.records_and_removals().len() == 0)
     {
         return Ok(Tally::default());
     }
-    let writer = Writer::new(store, batch, Vec::new());
+    let writer = Writer::new(store, catalogue, Vec::new());
     let attempt = async || {
         let deadline = Instant::now() + WRITE_WINDOW;
         let node = State::connection(store).await?;
@@ -129,6 +130,7 @@ async fn write(
         let state = State::read_after(&node, begin).await?;
         let rules = Rules {
             is_feed: true,
+            unmatched_keep: &batch.unmatched_keep,
             ..Rules::new(&state, args)
         };
         let [all, _] = writer.ranges();

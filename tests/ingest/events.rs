@@ -99,3 +99,26 @@ fn a_flattened_delete_in_a_table_removes_its_record() {
     ingest(&redis, "", file("true")).success();
     assert_eq!(stored(&redis, "full"), [record("B", "L", 1)]);
 }
+
+#[test]
+fn the_placeholder_for_an_unchanged_value_is_not_published() {
+    let redis = Redis::plain();
+    let with_notes = |notes: &str| record("A", "L", format!(r#"1,"notes":{notes}"#));
+    let flags = "--follow --keep notes";
+    for placeholder in [
+        r#""__debezium_unavailable_value""#,
+        r#"["__debezium_unavailable_value"]"#,
+        r#""X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==""#,
+    ] {
+        let before = records(&redis, flags, with_notes("\"long\""));
+        let row = with_notes(placeholder);
+        let update = event("u", "null", &row, 2);
+        let output = ingest(&redis, flags, &update).exits_with(1);
+        assert!(output.stderr.contains("REPLICA IDENTITY"), "{output:?}");
+        assert_eq!(stored(&redis, "full"), before);
+
+        ingest(&redis, flags, event("d", &row, "null", 3)).exits_with(0);
+        assert!(stored(&redis, "full").is_empty());
+        assert_eq!(records(&redis, "--follow", update), [record("A", "L", 1)]);
+    }
+}

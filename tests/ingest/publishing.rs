@@ -94,6 +94,22 @@ fn a_feed_warns_of_a_kept_key_that_its_lines_lack() {
 }
 
 #[test]
+fn a_misspelled_key_stops_a_feed_before_it_drops_a_member() {
+    let redis = Redis::plain();
+    let line = record("A", "L", r#"1,"price":2,"title":"T""#);
+    let priced = [record("A", "L", r#"1,"price":2"#)];
+    for (deliberate, members) in [("title", r#"1,"title":"T""#), ("note --keep ''", "1")] {
+        ingest(&redis, "--keep price", &line).success();
+        let message = ingest(&redis, "--follow --keep prize", &line).failure(1);
+        assert!(message.contains(r#"the member "price""#), "{message}");
+        ingest(&redis, "--follow --keep price,note", &line).exits_with(0);
+        assert_eq!(stored(&redis, "full"), priced);
+        ingest(&redis, &format!("--follow --keep {deliberate}"), &line).exits_with(0);
+        assert_eq!(stored(&redis, "full"), [record("A", "L", members)]);
+    }
+}
+
+#[test]
 fn a_store_of_0_1_0_is_served_exported_and_updated_in_place() {
     let redis = Redis::plain();
     write_as_0_1_0(&redis);

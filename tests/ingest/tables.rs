@@ -213,6 +213,68 @@ fn blanks_and_repeats_are_skipped_and_counted() {
 }
 
 #[test]
+fn a_column_named_in_stock_needs_no_flag() {
+    let redis = Redis::plain();
+    let table = |name, no| format!("sku,location,quantity,{name}\nA,L,5,{no}\n");
+    let json = |name, no| record("A", "L", format!(r#"5,"{name}":{no}"#));
+    let marked = [json("in_stock", "false")];
+    for (flags, file) in [
+        ("", table("in_stock", "no")),
+        ("", table("In Stock?", "0")),
+        ("--keep in_stock", table("in_stock", "FALSE")),
+        ("", json("inStock", "false")),
+        ("", json("in_stock", "0")),
+        ("--keep '*'", json("in_stock", "\"false\"")),
+    ] {
+        assert_eq!(records(&redis, flags, &file), marked, "{file}");
+        assert_eq!(in_stock(&redis), [false], "{file}");
+    }
+    refuses(
+        &redis,
+        "",
+        table("in_stock", "12"),
+        &["line 2", "--in-stock-column ''"],
+    );
+    let file = json("in_stock", "0");
+    assert_eq!(
+        records(&redis, "--in-stock-column '' --keep '*'", &file),
+        [file]
+    );
+    assert_eq!(in_stock(&redis), [true]);
+    let flags = "--quantity-column in_stock";
+    assert_eq!(
+        records(&redis, flags, table("In stock", "12")),
+        [record("A", "L", 12)]
+    );
+    assert_eq!(
+        records(&redis, flags, json("in_stock", "0")),
+        [record("A", "L", 0)]
+    );
+}
+
+#[test]
+fn the_location_flag_does_not_override_a_location_column() {
+    let redis = Redis::plain();
+    let file = "sku,Location,quantity\nA,web,1\nB,,2\nC,east,3\n";
+    refuses(
+        &redis,
+        "--location web",
+        file,
+        &["line 4", "\"east\"", "drop --location"],
+    );
+    refuses(
+        &redis,
+        "--location web --keep '*'",
+        record("C", "east", 3),
+        &["drop --location"],
+    );
+    assert_eq!(
+        records(&redis, "--location web --keep source_location", file)[2],
+        record("C", "web", r#"3,"source_location":"east""#)
+    );
+}
+
+#[test]
 fn the_in_stock_column_can_only_say_no() {
     let redis = Redis::plain();
     let file = "sku,location,quantity,status\nA,L,5,1\nB,L,5,0\nC,L,0,yes\nD,L,5,\nE,L,5,FALSE\n";

@@ -4,6 +4,7 @@ use std::io::{BufWriter, Write};
 
 use anyhow::{Context, Result, ensure};
 use inventory::format::{OUT_OF_STOCK, is_marked_out_of_stock};
+use inventory::says_out_of_stock;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
@@ -40,7 +41,12 @@ impl<'a> Stock<'a> {
 
     fn is_in_stock(&self) -> Option<bool> {
         let quantity: f64 = self.quantity.get().parse().ok()?;
-        Some(quantity > 0.0 && self.in_stock.is_none_or(|value| value.get() != "false"))
+        Some(
+            quantity > 0.0
+                && self
+                    .in_stock
+                    .is_none_or(|value| !says_out_of_stock(value.get())),
+        )
     }
 }
 

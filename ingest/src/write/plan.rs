@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use inventory::format::{View, is_marked_out_of_stock};
 use inventory::{Record, Sku, Version};
 use serde::Serialize;
@@ -100,8 +100,10 @@ impl<'a> Plan<'a> {
             (_, [None, None]) => self.changes.removed += 1,
             ([full, _], _) => {
                 self.changes.changed += 1;
-                if let Some(full) = full.filter(|_| !rules.may_drop_members) {
-                    check_has_no_members(full, record)?;
+                match full {
+                    Some(full) if rules.reading.has_keep() => check_spelling(full, record, rules)?,
+                    Some(full) => check_has_no_members(full, record)?,
+                    None => {}
                 }
             }
         }
@@ -242,14 +244,41 @@ fn is_in_stock([_, availability]: [Option<&[u8]>; 2]) -> bool {
     availability.is_some_and(|json| !is_marked_out_of_stock(json))
 }
 
-/// A command line that lacks `--keep` may date from when that published every column.
-fn check_has_no_members(full: &[u8], record: Record) -> Result<()> {
+/// The members of a stored record that only `--keep` publishes.
+fn extra_members(full: &[u8]) -> Vec<String> {
     if full.iter().filter(|&&byte| byte == b',').count() <= 2 {
-        return Ok(());
+        return Vec::new();
     }
     let members: BTreeMap<String, IgnoredAny> = serde_json::from_slice(full).unwrap_or_default();
     let is_extra = |name: &String| !["sku", "location", "quantity", "in_stock"].contains(&&**name);
-    let extra: Vec<_> = members.into_keys().filter(is_extra).collect();
+    members.into_keys().filter(is_extra).collect()
+}
+
+/// A key of `--keep` that neither the feed nor the stored record has may be a misspelling of a
+/// member that would be dropped.
+fn check_spelling(full: &[u8], record: Record, rules: &Rules) -> Result<()> {
+    let reading = rules.reading;
+    if rules.unmatched_keep.is_empty() || reading.keeps("") || reading.keeps("*") {
+        return Ok(());
+    }
+    let extra = extra_members(full);
+    let unknown = (rules.unmatched_keep.iter()).find(|name| !extra.contains(name));
+    let dropped = extra.iter().find(|member| !reading.keeps(member));
+    if let Some((unknown, dropped)) = unknown.zip(dropped) {
+        bail!(
+            "SKU {:?} at {:?} has the member {dropped:?} in Redis, which this would drop, and no \
+             line so far has the key {unknown:?}; check --keep, or add --keep '' to drop what it \
+             does not name",
+            record.sku(),
+            record.location()
+        );
+    }
+    Ok(())
+}
+
+/// A command line that lacks `--keep` may date from when that published every column.
+fn check_has_no_members(full: &[u8], record: Record) -> Result<()> {
+    let extra = extra_members(full);
     ensure!(
         extra.is_empty(),
         "SKU {:?} at {:?} has members in Redis that this would drop, because other columns are \

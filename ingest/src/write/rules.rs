@@ -6,7 +6,7 @@
 
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
-use inventory::{Catalogue, Change, Version};
+use inventory::{Catalogue, Change, FileArgs, Version};
 
 use super::stored::{Key, Stored};
 use crate::state::{FED, State, VERSIONED};
@@ -32,8 +32,9 @@ pub struct Rules<'a> {
     pub has_versions: bool,
     /// The newest version of the file, if it is a snapshot.
     pub snapshot: Option<Version<'a>>,
-    /// Whether `--keep` was given.
-    pub may_drop_members: bool,
+    pub reading: &'a FileArgs,
+    /// The keys of `--keep` that no line of a feed has had so far.
+    pub unmatched_keep: &'a [String],
     /// The hashes that a SKU may have.
     pub keys: &'static [Key],
     pub stored_snapshots: HashMap<&'a [u8], Version<'a>>,
@@ -55,7 +56,7 @@ impl Scope<'_> {
 
 impl<'a> Rules<'a> {
     /// Those of a load that only adds and updates.
-    pub fn new(state: &'a State, reading: &inventory::FileArgs) -> Self {
+    pub fn new(state: &'a State, reading: &'a FileArgs) -> Self {
         let has_versions = reading.has_versions();
         let is_versioned = has_versions || state.get(VERSIONED).is_some();
         Self {
@@ -64,7 +65,8 @@ impl<'a> Rules<'a> {
             scope: Scope::Nowhere,
             has_versions,
             snapshot: None,
-            may_drop_members: reading.has_keep(),
+            reading,
+            unmatched_keep: &[],
             keys: match (state.get(FED).is_some(), is_versioned) {
                 (false, false) => &[Key::Full, Key::Availability],
                 (true, false) => &[Key::Full, Key::Availability, Key::Marks],

@@ -3,6 +3,7 @@
 use encoding_rs::Encoding;
 
 use super::cell::check_length;
+use super::event::within_row;
 use super::quantity::DecimalMark;
 
 #[derive(clap::Args, Clone, Debug, Default, PartialEq)]
@@ -29,7 +30,8 @@ pub struct FileArgs {
     #[arg(long, value_name = "COLUMN")]
     pub(super) quantity_column: Option<String>,
 
-    /// A yes-or-no column, in which "no" makes a record out of stock whatever its quantity
+    /// A yes-or-no column, in which "no" makes a record out of stock whatever its quantity;
+    /// '' is none [default: in_stock, if there is one]
     #[arg(long, value_name = "COLUMN")]
     pub(super) in_stock_column: Option<String>,
 
@@ -104,6 +106,12 @@ impl FileArgs {
     /// Whether `--keep` was given, if only to name no column.
     pub fn has_keep(&self) -> bool {
         !self.keep.is_empty()
+    }
+
+    /// Whether `--keep` names this member. `''` asks about the empty entry.
+    pub fn keeps(&self, member: &str) -> bool {
+        let mut names = self.keep.iter().map(|name| name.trim());
+        names.any(|name| name == member || within_row(name) == member)
     }
 
     pub fn has_versions(&self) -> bool {

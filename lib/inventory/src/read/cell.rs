@@ -95,6 +95,11 @@ impl<'a> Cell<'a> {
         Ok(Some(name).filter(|name| !is_blank(name)))
     }
 
+    /// Like [`Self::is_false`], for a cell that may hold anything.
+    pub fn says_no(self) -> bool {
+        self.is_false().unwrap_or(false)
+    }
+
     /// Whether an in-stock cell says no. A blank one, or a backorder, leaves it to the quantity.
     pub fn is_false(self) -> Result<bool> {
         let text = self.text()?;
@@ -109,6 +114,11 @@ impl<'a> Cell<'a> {
             ),
         }
     }
+}
+
+/// Whether this JSON value, as a record's `in_stock`, marks it out of stock when it is loaded.
+pub fn says_out_of_stock(json: &str) -> bool {
+    Cell::Json(json).says_no()
 }
 
 /// Removes what keeps a spreadsheet from taking text for a number or a formula: `="007"`, `'007`

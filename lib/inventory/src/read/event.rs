@@ -100,6 +100,17 @@ impl<'a> Event<'a> {
 pub const DELETE_NEEDS: &str = "a delete needs its SKU, location and any version; \
      in PostgreSQL, set the table's REPLICA IDENTITY to FULL";
 
+/// Whether a value is Debezium's placeholder for a large one that an update did not change: as
+/// text, in Base64 for a binary column, or as the only entry of an array or a map.
+pub fn is_unavailable(value: &str) -> bool {
+    let value = value.trim_start_matches(['"', '[', '{', '\\', ' ']);
+    let placeholders = [
+        "__debezium_unavailable_value",
+        "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==",
+    ];
+    placeholders.iter().any(|text| value.starts_with(text))
+}
+
 /// A flag's path, as seen from the row of an event.
 pub fn within_row(path: &str) -> &str {
     let path = path.strip_prefix("payload.").unwrap_or(path);

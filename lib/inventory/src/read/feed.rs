@@ -24,6 +24,8 @@ pub struct Feed<'a> {
 /// version wins, or else the later.
 pub struct FeedBatch {
     pub inventory: Inventory,
+    /// The keys of `--keep` that no line has had so far.
+    pub unmatched_keep: Vec<String>,
     pub bad_lines: u64,
     pub last_line: u64,
     pub is_last: bool,
@@ -59,6 +61,7 @@ impl<'a> Feed<'a> {
         })?;
         Ok(FeedBatch {
             inventory: self.renderer.take_latest()?,
+            unmatched_keep: self.objects.unmatched_keep(),
             bad_lines,
             last_line: self.last_line,
             is_last: !has_more,

@@ -28,9 +28,12 @@ pub struct Layout {
     pub stock: Stock,
     /// A JSON record may lack its `--in-stock-column` if it is a removal; this then holds the error.
     pub in_stock: Result<Option<usize>>,
+    pub in_stock_choice: InStockChoice,
     /// The JSON key `in_stock`, and the column that is published under that name.
     pub in_stock_key: Option<usize>,
     pub in_stock_field: Option<usize>,
+    /// A location column, in a file that `--location` says has none.
+    pub overridden_location: Option<usize>,
     pub version: Option<usize>,
     /// A table's `__deleted` column. JSON's deletes are found before they become rows.
     pub deleted: Option<usize>,
@@ -41,6 +44,14 @@ pub struct Layout {
     pub fields: Vec<(usize, String)>,
     /// The entries of `--keep` that name no column.
     pub not_found: Vec<String>,
+}
+
+/// What `--in-stock-column` says.
+#[derive(Clone, Copy, PartialEq)]
+pub enum InStockChoice {
+    Default,
+    Named,
+    NoColumn,
 }
 
 pub enum Stock {
@@ -61,19 +72,36 @@ impl Layout {
             (flag.is_some().then(|| columns.require(role, flag))).transpose()
         };
         let version = optional("version", &args.version_column)?;
-        let in_stock = match optional("in-stock", &args.in_stock_column) {
-            in_stock if columns.are_keys() => in_stock,
-            in_stock => Ok(in_stock?),
+        let in_stock_choice = match args.in_stock_column.as_deref().map(str::trim) {
+            None => InStockChoice::Default,
+            Some("") => InStockChoice::NoColumn,
+            Some(_) => InStockChoice::Named,
+        };
+        let is_free = |column: &usize| !columns.has_role(*column, args);
+        // An export must load back whatever its members are, so only `in_stock_key` counts there.
+        let may_be_export = columns.are_keys() && args.keeps("*");
+        let in_stock = match in_stock_choice {
+            InStockChoice::Named if columns.are_keys() => {
+                optional("in-stock", &args.in_stock_column)
+            }
+            InStockChoice::Named => Ok(optional("in-stock", &args.in_stock_column)?),
+            InStockChoice::Default if !may_be_export => {
+                Ok(columns.find("in_stock", Origin::Default)?.filter(is_free))
+            }
+            _ => Ok(None),
         };
         let in_stock_key = names.iter().position(|name| name == "in_stock");
-        let in_stock_key = in_stock_key.filter(|_| columns.are_keys());
+        let in_stock_key = in_stock_key.filter(|column| columns.are_keys() && is_free(column));
         let deleted = names.iter().position(|name| name.trim() == "__deleted");
         let deleted = deleted.filter(|_| !columns.are_keys());
         let mut state = Vec::from_iter(version);
         state.extend(in_stock.iter().flatten());
         let (mut kept, not_found) = columns.kept(&args.keep)?;
 
+        let mut overridden_location = None;
         let stock = if let Some(location) = &args.location {
+            overridden_location = (columns.find("location", Origin::Default)?)
+                .filter(|column| is_free(column) && kept.iter().all(|k| k.0 != *column));
             let quantity = columns.require("quantity", &args.quantity_column)?;
             Stock::Wide(vec![(quantity, location.clone())])
         } else if args.location_columns.is_empty() {
@@ -94,7 +122,7 @@ impl Layout {
             is_used[location] = true;
         }
 
-        if args.keep.iter().any(|name| name.trim() == "*") {
+        if args.keeps("*") {
             kept.extend(
                 columns
                     .own()
@@ -120,7 +148,9 @@ impl Layout {
             sku,
             stock,
             in_stock,
+            in_stock_choice,
             in_stock_key,
+            overridden_location,
             version,
             deleted,
             unpublished,
@@ -232,6 +262,22 @@ impl Columns<'_> {
             Naming::Flag => name.trim().to_owned(),
             Naming::Header => normalize(name),
         }
+    }
+
+    /// Whether a flag names the column as the SKU, the location, a quantity or the version.
+    fn has_role(self, column: usize, args: &FileArgs) -> bool {
+        let single = [
+            &args.sku_column,
+            &args.location_column,
+            &args.quantity_column,
+            &args.version_column,
+        ];
+        let exact = (args.location_columns.iter()).filter(|pattern| !pattern.contains('*'));
+        let mut names = single.into_iter().flatten().chain(exact);
+        names.any(|name| {
+            self.find(name, Origin::Flag)
+                .is_ok_and(|it| it == Some(column))
+        })
     }
 
     /// The columns that `--keep` names, and its entries that name none.

@@ -27,6 +27,7 @@ use anyhow::{Context, Result, bail};
 use indicatif::ProgressBar;
 
 pub use args::FileArgs;
+pub use cell::says_out_of_stock;
 pub use feed::{Feed, FeedBatch};
 pub use left_out::LeftOut;
 use render::Renderer;

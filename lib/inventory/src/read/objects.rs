@@ -133,14 +133,20 @@ impl Objects {
         layouts.send(position, event, sink)
     }
 
-    /// Fails for a key of `--keep` that no record has had.
-    pub fn check_keep(&self) -> Result<()> {
+    /// The keys of `--keep` that no record has had.
+    pub fn unmatched_keep(&self) -> Vec<String> {
         let used = [&self.plain, &self.enveloped].into_iter();
         let mut used = used.filter(|layouts| !layouts.cached.is_empty());
         let first = used.next().map(|layouts| &layouts.unmatched_keep[..]);
         let second = used.next().map(|layouts| &layouts.unmatched_keep);
         let is_unmatched = |name: &&String| second.is_none_or(|names| names.contains(name));
-        match first.unwrap_or_default().iter().find(is_unmatched) {
+        let names = first.unwrap_or_default().iter().filter(is_unmatched);
+        names.map(|name| name.trim().to_owned()).collect()
+    }
+
+    /// Fails for a key of `--keep` that no record has had.
+    pub fn check_keep(&self) -> Result<()> {
+        match self.unmatched_keep().first() {
             Some(name) => bail!("no record has the key {}; check --keep", quoted(name)),
             None => Ok(()),
         }

@@ -106,6 +106,7 @@ impl RowSink for Renderer {
             Stock::Wide(locations) => {
                 refuse_total(row, layout.sku, &sku)?;
                 (locations.iter()).try_for_each(|(quantity, location)| {
+                    row.check_location(location)?;
                     self.record(row, &sku, location, *quantity)
                 })
             }
@@ -230,6 +231,7 @@ impl Renderer {
         location: &str,
         (quantity, text): (usize, &str),
     ) -> Result<()> {
+        row.check_fields_are_available()?;
         let full = &mut self.record.full;
         full.extend_from_slice(b"{\"sku\":");
         serde_json::to_writer(&mut *full, sku)?;

@@ -74,8 +74,10 @@ fn only_traffic_that_was_seen_to_be_sound_passes() {
         .assert_findings(&["unknown capture"]);
     audit(&[]).assert_verdict("UNKNOWN");
     let without_handshake = connection(CLIENT, SERVER, &TLS13[3..].to_vec());
-    audit(&PcapWriter::of(&without_handshake[3..]))
-        .assert_findings(&["unknown min-tls 192.0.2.2:8443"]);
+    audit(&PcapWriter::of(&without_handshake[3..])).assert_findings(&[
+        "unknown min-tls 192.0.2.2:8443",
+        "unknown suites 192.0.2.2:8443",
+    ]);
 }
 
 #[test]
@@ -110,6 +112,70 @@ fn a_cut_is_a_warning_and_damage_is_unknown() {
         let error = everyhop("audit --capture -").run_with(bytes).failure(2);
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_corrupt_length_near_the_end_is_damage_and_no_cut() {
+    let packets = [
+        connection(CLIENT, SERVER, &TLS13),
+        connection(CLIENT, "192.0.2.3:6379", &redis()),
+    ];
+    let whole = PcapWriter::of(&packets.concat());
+    let with = |capture: &[u8], fields: &[(usize, usize)]| {
+        let mut capture = capture.to_vec();
+        for &(at, value) in fields {
+            capture[at..at + 4].copy_from_slice(&(value as u32).to_le_bytes());
+        }
+        capture
+    };
+    // The first packet of the plaintext connection takes in the rest.
+    let at = sound().len();
+    for length in [300_000, 9000, whole.len() - at - 20] {
+        audit(&with(&whole, &[(at + 8, length), (at + 12, length)]))
+            .assert_findings(&["unknown capture"]);
+    }
+    // With no IP length to go by, the snap length decides.
+    let over = [(16, 2000), (at + 8, 9000), (at + 12, 9000), (at + 32, 0)];
+    audit(&with(&whole, &over)).assert_findings(&["unknown capture"]);
+
+    let folder = Folder::new();
+    let pcapng = |capture: &[u8]| {
+        let [from, to] = [folder.write("a.pcap", capture), folder.path("a.pcapng")];
+        command(&format!("editcap -F pcapng {from} {to}"))
+            .run()
+            .success();
+        fs::read(to).unwrap()
+    };
+    let start = pcapng(&sound());
+    audit(&with(&pcapng(&whole), &[(start.len() + 4, 9000)])).assert_findings(&["unknown capture"]);
+    audit(&start[..start.len() - 5]).assert_verdict("PASS");
+}
+
+#[test]
+fn one_handshake_does_not_stand_for_other_clients_or_for_older_records() {
+    let beside_sound = |packets: &[Packet]| {
+        audit(&PcapWriter::of(
+            &[&connection(CLIENT, SERVER, &TLS13), packets].concat(),
+        ))
+    };
+    let late = |client: &str, minor: u8| {
+        let record = |seed| [&[23, 3, minor, 0, 64][..], &noise(seed, 64)].concat();
+        connection(client, SERVER, &vec![(0, record(1)), (1, record(2))]).split_off(3)
+    };
+    beside_sound(&late("192.0.2.1:40001", 3)).assert_verdict("PASS");
+    beside_sound(&late("192.0.2.1:40001", 1)).assert_findings(&["fail min-tls 192.0.2.2:8443"]);
+    let unanswered = connection("192.0.2.7:40000", SERVER, &TLS12[..1].to_vec());
+    for other_client in [late("192.0.2.7:40000", 3), unanswered] {
+        beside_sound(&other_client).assert_findings(&[
+            "unknown min-tls 192.0.2.2:8443",
+            "unknown suites 192.0.2.2:8443",
+        ]);
+    }
+    let plaintext = connection("192.0.2.1:40002", SERVER, &redis());
+    beside_sound(&[late("192.0.2.1:40001", 1), plaintext].concat()).assert_findings(&[
+        "fail min-tls 192.0.2.2:8443",
+        "fail plaintext 192.0.2.2:8443",
+    ]);
 }
 
 #[test]

@@ -96,6 +96,67 @@ fn a_name_that_clients_ask_for_needs_a_probed_certificate() {
 }
 
 #[test]
+fn a_malformed_server_name_is_unknown_and_an_address_is_checked() {
+    let pki = Pki::new();
+    let nginx = Nginx::tls(&pki.leaf("nginx").hosts(&["127.0.0.1"]).issue(), "");
+    let asking = |sent: &[u8; 10]| {
+        let mut dialogue = TLS13.to_vec();
+        let hello = &mut dialogue[0].1;
+        let at = hello
+            .windows(10)
+            .position(|it| it == b"\x09localhost")
+            .unwrap();
+        hello[at..at + 10].copy_from_slice(sent);
+        audit(
+            &pki.folder,
+            &hop(&nginx),
+            &[connection(CLIENT, SERVER, &dialogue)],
+        )
+    };
+    for sent in [b"\x09local\0ost", b"\x20localhost", b"\x09192.0.2.2"] {
+        asking(sent).assert_findings(&["unknown name web"]);
+    }
+    asking(b"\x09127.0.0.1").assert_verdict("PASS");
+}
+
+#[test]
+fn a_probe_stands_for_its_own_port_and_not_for_every_port() {
+    let pki = Pki::new();
+    let nginx = Nginx::tls(&pki.issue("nginx"), "");
+    let policy = hop(&nginx).replace(":8443'", ":*'");
+    let own_port = format!("192.0.2.2:{}", nginx.addr().port());
+    let packets = [&own_port, SERVER].map(|server| connection(CLIENT, server, &TLS13));
+    audit(&pki.folder, &policy, &packets[..1]).assert_verdict("PASS");
+    audit(&pki.folder, &policy, &packets).assert_findings(&["unknown reachability web"]);
+    let strict = policy + "mutual-tls = true\nmax-lifetime = '200d'";
+    audit(&pki.folder, &strict, &packets).assert_findings(&[
+        "fail mutual-tls web",
+        "unknown mutual-tls web",
+        "unknown max-lifetime web",
+        "unknown reachability web",
+    ]);
+}
+
+#[test]
+fn plaintext_fails_mutual_tls_unless_it_is_local_and_the_rule_is_not_its_own() {
+    let folder = Folder::new();
+    let require = "[require]\nallow-local-plaintext = true\nmutual-tls = true\n";
+    let cache = |server| format!("{require}[[hop]]\nname = 'cache'\nseen-as = '{server}'\n");
+    let waiver = "[[waive]]\nhop = 'cache'\nrule = 'plaintext'\nreason = 'x'\nuntil = 2999-01-01";
+    audit(
+        &folder,
+        &(cache(SERVER) + waiver),
+        &[connection(CLIENT, SERVER, &redis())],
+    )
+    .assert_findings(&["waived plaintext cache", "fail mutual-tls cache"]);
+    let local = [connection("127.0.0.1:40000", "127.0.0.1:6379", &redis())];
+    let policy = cache("127.0.0.1:6379");
+    audit(&folder, &policy, &local).assert_verdict("PASS");
+    audit(&folder, &(policy + "mutual-tls = true"), &local)
+        .assert_findings(&["fail mutual-tls cache"]);
+}
+
+#[test]
 fn a_flag_that_would_check_nothing_is_refused() {
     let pki = Pki::new();
     let capture = PcapWriter::of(&connection(CLIENT, SERVER, &TLS13));

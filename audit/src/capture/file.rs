@@ -6,6 +6,8 @@ use anyhow::{Result, bail};
 use pcap_parser::traits::PcapNGPacketBlock;
 use pcap_parser::{Block, PcapHeader, pcap, pcapng};
 
+use super::packet;
+
 const BUFFER_BYTES: usize = 256 << 10;
 /// libpcap's largest snap length is 256 KiB, and BIG TCP's largest packet 512 KiB.
 const MAX_FRAME_BYTES: usize = 1 << 20;
@@ -15,6 +17,10 @@ const MAX_INTERFACES: usize = 1 << 16;
 const PCAP_HEADER_BYTES: usize = 24;
 const MIN_BLOCK_BYTES: usize = 12;
 const OBSOLETE_PACKET_BLOCK: u32 = 2;
+/// Room for VLAN tags, padding and a checksum, and too little for another packet of data.
+const MAX_TRAILER_BYTES: usize = 40;
+const ETHERNET_HEADER_BYTES: usize = 14;
+const OVER_SNAP_LENGTH: &str = "a packet is longer than the snap length";
 
 pub struct Frame<'a> {
     /// tcpdump.org's LINKTYPE number.
@@ -94,6 +100,14 @@ impl<R: Read> Frames<R> {
             true => pcap::parse_pcap_frame_be,
             false => pcap::parse_pcap_frame,
         };
+        // The upper bits describe the frame check sequence.
+        let link_type = header.network.0 as u16;
+        let snap_length = match header.snaplen as usize {
+            0 => MAX_FRAME_BYTES,
+            // That format may add an Ethernet header after it has cut a packet.
+            length if header.is_modified_format() => length + ETHERNET_HEADER_BYTES,
+            length => length,
+        };
         self.start += PCAP_HEADER_BYTES;
         while !self.is_at_end()? {
             let head = self.peek(header_bytes)?;
@@ -101,11 +115,22 @@ impl<R: Read> Frames<R> {
             if captured > MAX_FRAME_BYTES.min(on_wire) || on_wire == 0 {
                 return Err(damaged("a packet has an impossible length"));
             }
+            if captured > snap_length {
+                return Err(damaged(OVER_SNAP_LENGTH));
+            }
+            // A length that takes in the packets after it looks like a cut, in them or in the next header.
+            let rest = &self.fill(2 * header_bytes + captured)?[header_bytes..];
+            if rest.len() < captured + header_bytes
+                && rest.len() != captured
+                && packet::own_length(link_type, rest)
+                    .is_some_and(|own| captured > own + MAX_TRAILER_BYTES)
+            {
+                return Err(damaged("a packet is longer than its own headers say"));
+            }
             let (_, frame) = parse(self.take(header_bytes + captured)?)
                 .map_err(|_| damaged("a packet is malformed"))?;
             visit(Frame {
-                // The upper bits describe the frame check sequence.
-                link_type: header.network.0 as u16,
+                link_type,
                 bytes: frame.data,
                 missing: on_wire - captured,
                 time: Some(frame.ts_sec.into()),
@@ -132,6 +157,10 @@ impl<R: Read> Frames<R> {
             };
             if !(MIN_BLOCK_BYTES..=max).contains(&length) || !length.is_multiple_of(4) {
                 return Err(damaged("a block has an impossible length"));
+            }
+            let rest = self.fill(length)?;
+            if rest.len() < length && has_block_end(rest, is_big_endian) {
+                return Err(damaged("a block's two lengths differ"));
             }
             let bytes = self.take(length)?;
             if integer(bytes, length - 4, is_big_endian) as usize != length {
@@ -221,6 +250,12 @@ fn read_block(
             let interface = interfaces
                 .get(packet.if_id as usize)
                 .ok_or_else(undescribed)?;
+            if packet.caplen > packet.origlen {
+                return Err(damaged("a packet has an impossible length"));
+            }
+            if (1..packet.caplen as usize).contains(&interface.snap_length) {
+                return Err(damaged(OVER_SNAP_LENGTH));
+            }
             let ticks = u64::from(packet.ts_high) << 32 | u64::from(packet.ts_low);
             (interface, packet.packet_data(), packet.origlen, Some(ticks))
         }
@@ -245,6 +280,12 @@ fn read_block(
         time: seconds.and_then(|seconds| seconds.try_into().ok()),
     });
     Ok(0)
+}
+
+/// Whether a block that starts with `bytes` ends in them, as it does with a copy of its length.
+fn has_block_end(bytes: &[u8], is_big_endian: bool) -> bool {
+    let mut lengths = (MIN_BLOCK_BYTES..=bytes.len()).step_by(4);
+    lengths.any(|length| integer(bytes, length - 4, is_big_endian) as usize == length)
 }
 
 fn integer(bytes: &[u8], at: usize, is_big_endian: bool) -> u32 {

@@ -41,6 +41,9 @@ pub struct Flow {
     pub unseen_handshakes: u64,
     /// Connections of which the capture lacks a part.
     pub incomplete_connections: u64,
+    /// Whether a client sent a server name that is malformed, or that `server_names` had no room for.
+    #[serde(skip)]
+    pub has_unread_name: bool,
     /// Connections whose key exchange was seen, and was not post-quantum.
     #[serde(skip)]
     pub classical_handshakes: u64,
@@ -125,15 +128,14 @@ impl Flows {
             self.flows.push(Flow::new(client.ip(), server, transport));
         }
         let flow = &mut self.flows[self.index[&key]];
-        if let Some(name) = summary
-            .server_name
-            .take()
-            .filter(|_| self.name_bytes < MAX_NAME_BYTES)
+        flow.has_unread_name |= summary.has_unread_name;
+        if let Some(name) = summary.server_name.take()
+            && !flow.server_names.contains(&name)
         {
-            let before = flow.server_names.len();
             let bytes = name.len() + size_of::<Box<str>>();
-            insert(&mut flow.server_names, name);
-            self.name_bytes += bytes * (flow.server_names.len() - before);
+            let is_kept = self.name_bytes < MAX_NAME_BYTES && insert(&mut flow.server_names, name);
+            flow.has_unread_name |= !is_kept;
+            self.name_bytes += bytes * usize::from(is_kept);
         }
         flow.add(client.port(), &summary, start);
     }
@@ -169,6 +171,7 @@ impl Flow {
             example_time: None,
             unseen_handshakes: 0,
             incomplete_connections: 0,
+            has_unread_name: false,
             classical_handshakes: 0,
             record_version: None,
             content: Content::Nothing,

@@ -1,6 +1,7 @@
 //! Decodes a frame down to the TCP segment or UDP datagram inside any tunnels.
 
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZero;
 
 use etherparse::{EtherType, IpNumber, Ipv6ExtensionSlice, LaxNetSlice, LaxSlicedPacket};
 use etherparse::{TcpHeader, TcpHeaderSlice, UdpHeaderSlice};
@@ -96,30 +97,17 @@ impl Decoder {
     }
 
     fn link<'a>(&mut self, link_type: u16, bytes: &'a [u8], outer: Outer) -> Option<Decoded<'a>> {
-        const LINUX_BROADCAST: u8 = 1;
-        let mut cooked = |ether_type_at: usize, packet_type_at: usize, length: usize| {
-            let payload = bytes.get(length..)?;
-            let is_broadcast = bytes[packet_type_at] == LINUX_BROADCAST;
-            self.network(
-                be16(bytes, ether_type_at)?,
-                payload,
-                Outer {
-                    is_broadcast,
-                    ..outer
-                },
-            )
-        };
-        match link_type {
-            113 => cooked(14, 1, 16),
-            276 => cooked(0, 10, 20),
-            1 => self.network(ETHERNET_BRIDGING, bytes, outer),
-            // BSD loopback and raw IP. The packet gives its own version.
-            0 | 108 => self.network(IPV4, bytes.get(4..)?, outer),
-            12 | 14 | 101 | 228 | 229 => self.network(IPV4, bytes, outer),
-            _ => Some(Decoded::Unread(
+        let Some(link) = Link::of(link_type) else {
+            return Some(Decoded::Unread(
                 "a link type other than Ethernet, Linux cooked, loopback and raw IP",
-            )),
-        }
+            ));
+        };
+        let (ether_type, payload) = link.split(bytes)?;
+        let outer = Outer {
+            is_broadcast: link.is_broadcast(bytes),
+            ..outer
+        };
+        self.network(ether_type, payload, outer)
     }
 
     fn network<'a>(
@@ -194,6 +182,66 @@ impl Decoder {
             _ => Some(Decoded::Unread("a transport other than TCP and UDP")),
         }
     }
+}
+
+#[derive(Clone, Copy)]
+enum Link {
+    Ethernet,
+    LinuxCooked,
+    LinuxCooked2,
+    Loopback,
+    RawIp,
+}
+
+impl Link {
+    fn of(link_type: u16) -> Option<Self> {
+        match link_type {
+            1 => Some(Self::Ethernet),
+            113 => Some(Self::LinuxCooked),
+            276 => Some(Self::LinuxCooked2),
+            0 | 108 => Some(Self::Loopback),
+            12 | 14 | 101 | 228 | 229 => Some(Self::RawIp),
+            _ => None,
+        }
+    }
+
+    /// The frame's EtherType, and what follows its header.
+    fn split(self, frame: &[u8]) -> Option<(u16, &[u8])> {
+        let (ether_type, length) = match self {
+            Self::Ethernet => (be16(frame, 12)?, 14),
+            Self::LinuxCooked => (be16(frame, 14)?, 16),
+            Self::LinuxCooked2 => (be16(frame, 0)?, 20),
+            // The packet gives its own version.
+            Self::Loopback => (IPV4, 4),
+            Self::RawIp => (IPV4, 0),
+        };
+        Some((ether_type, frame.get(length..)?))
+    }
+
+    fn is_broadcast(self, frame: &[u8]) -> bool {
+        const LINUX_BROADCAST: u8 = 1;
+        match self {
+            Self::Ethernet => frame.starts_with(&[0xff; 6]),
+            Self::LinuxCooked => frame.get(1) == Some(&LINUX_BROADCAST),
+            Self::LinuxCooked2 => frame.get(10) == Some(&LINUX_BROADCAST),
+            Self::Loopback | Self::RawIp => false,
+        }
+    }
+}
+
+/// A frame's length by its own headers, without VLAN tags or padding. `frame` may be only its start.
+pub fn own_length(link_type: u16, frame: &[u8]) -> Option<usize> {
+    let (ether_type, payload) = Link::of(link_type)?.split(frame)?;
+    let length = match LaxSlicedPacket::from_ether_type(EtherType(ether_type), payload).net? {
+        // With segmentation offload, it may be zero.
+        LaxNetSlice::Ipv4(ip) => usize::from(NonZero::new(ip.header().total_len())?.get()),
+        LaxNetSlice::Ipv6(ip) => {
+            let header = ip.header();
+            header.slice().len() + usize::from(NonZero::new(header.payload_length())?.get())
+        }
+        LaxNetSlice::Arp(arp) => arp.slice().len(),
+    };
+    Some(frame.len() - payload.len() + length)
 }
 
 struct Ip<'a> {

@@ -3,7 +3,7 @@
 use super::signature;
 use super::summary::Role;
 use crate::tls::{self, ALERT, APPLICATION_DATA, CHANGE_CIPHER_SPEC, HANDSHAKE};
-use crate::tls::{CLIENT_HELLO, Choice, Flight, SERVER_HELLO, Version};
+use crate::tls::{CLIENT_HELLO, Choice, Flight, SERVER_HELLO, SentName, Version};
 
 pub const HEADER_BYTES: usize = 5;
 /// With its header, and the most that encryption may add.
@@ -19,6 +19,7 @@ const MAX_SAMPLED_RECORDS: u8 = 16;
 pub struct Records {
     pub role: Option<Role>,
     pub server_name: Option<Box<str>>,
+    pub has_unread_name: bool,
     pub choice: Option<Choice>,
     /// The lowest on a record of application data.
     pub record_version: Option<Version>,
@@ -28,6 +29,8 @@ pub struct Records {
     pub is_encrypted: bool,
     /// Whether such a record could be read, as under a NULL cipher.
     pub has_readable_data: bool,
+    /// That of a header which was found by searching. It may be chance, until its length proves right.
+    unconfirmed_version: Option<Version>,
     sampled_records: u8,
     /// Whether the current record is one to examine.
     is_sampled: bool,
@@ -109,7 +112,9 @@ impl Records {
         self.header[0] = APPLICATION_DATA;
         let remaining = u64::from(self.remaining).checked_sub(count);
         self.remaining = remaining.unwrap_or(0) as u16;
-        self.is_proven |= remaining == Some(0);
+        if remaining == Some(0) {
+            self.confirm();
+        }
         remaining.is_some()
     }
 
@@ -126,6 +131,7 @@ impl Records {
     /// Forgets the position in the chain.
     pub fn lose_step(&mut self) {
         self.end_handshake();
+        self.unconfirmed_version = None;
         self.chain_length = 0;
         self.header_length = 0;
         self.remaining = 0;
@@ -134,28 +140,35 @@ impl Records {
     pub fn finish(&mut self) {
         self.end_handshake();
         // A lone record that ends just where the stream does.
-        self.is_proven |= self.chain_length > 0 && self.remaining == 0 && self.header_length == 0;
+        if self.chain_length > 0 && self.remaining == 0 && self.header_length == 0 {
+            self.confirm();
+        }
     }
 
     pub fn held_bytes(&self) -> usize {
         self.handshake.capacity()
     }
 
+    /// Notes that the last header was no chance.
+    fn confirm(&mut self) {
+        self.is_proven = true;
+        let versions = self.unconfirmed_version.take().into_iter();
+        self.record_version = versions.chain(self.record_version).min();
+    }
+
     fn start_record(&mut self) {
         let [kind, major, minor, high, low] = self.header;
         self.remaining = u16::from_be_bytes([high, low]);
         self.chain_length = self.chain_length.saturating_add(1);
-        self.is_proven |= self.is_in_step();
         self.is_sampled = kind == APPLICATION_DATA && self.sampled_records < MAX_SAMPLED_RECORDS;
         self.sampled_records += u8::from(self.is_sampled);
         if kind == APPLICATION_DATA {
             let version = Version(u16::from_be_bytes([major, minor]));
-            // A header that was found by searching may be chance, and must not fail a hop.
-            if self.is_in_step() || self.record_version.is_none() && version == Version::TLS12 {
-                self.record_version =
-                    Some(self.record_version.map_or(version, |low| low.min(version)));
-            }
+            self.unconfirmed_version = self.unconfirmed_version.into_iter().chain([version]).min();
             self.is_encrypted = true;
+        }
+        if self.is_in_step() {
+            self.confirm();
         }
         if kind != HANDSHAKE && kind != ALERT {
             self.end_handshake();
@@ -168,6 +181,7 @@ impl Records {
             || self.handshake_records == MAX_HANDSHAKE_RECORDS
         {
             self.end_handshake();
+            self.has_unread_name |= !self.has_hello && self.role == Some(Role::Client);
             self.has_hello = true;
         } else if self.remaining == 0 {
             self.handshake_records += 1;
@@ -189,12 +203,13 @@ impl Records {
         };
         self.role = Some(role);
         if role == Role::Client {
-            if let Ok(Some(hello)) =
-                transport::hello::parse(&tls::records(Version::TLS12.0, &messages))
-            {
-                self.server_name = hello.server_name.map(String::into_boxed_str);
-                self.has_hello = true;
+            match SentName::of(&messages) {
+                Some(SentName::Valid(name)) => self.server_name = Some(name),
+                Some(SentName::Unreadable) => self.has_unread_name = true,
+                Some(SentName::Absent) => {}
+                None => return,
             }
+            self.has_hello = true;
         } else if let Some(flight) = Flight::parse(&messages).filter(|flight| !flight.is_retry) {
             self.choice = Some(flight.choice);
             self.has_hello = true;

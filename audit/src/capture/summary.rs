@@ -47,6 +47,7 @@ pub struct Summary {
     /// The index of the end that is the server, if the packets show it.
     pub server: Option<usize>,
     pub server_name: Option<Box<str>>,
+    pub has_unread_name: bool,
     pub choice: Option<Choice>,
     /// The lowest version on an encrypted record. TLS 1.3 marks its records as 1.2.
     pub record_version: Option<Version>,

@@ -95,6 +95,7 @@ impl TcpConnection {
             protocol: if self.is_dns { Some("dns") } else { protocol },
             server,
             server_name: a.server_name.or(b.server_name),
+            has_unread_name: a.has_unread_name || b.has_unread_name,
             choice: a.choice.or(b.choice),
             record_version: a.record_version.into_iter().chain(b.record_version).min(),
             has_encrypted_data: a.is_encrypted || b.is_encrypted,

@@ -8,7 +8,7 @@ use service::hops::Transport;
 
 use super::chain::{self, Presented};
 use super::evidence::HopEvidence;
-use super::reported;
+use super::{observed, reported};
 use crate::fact::Outcome::{Fail, Pass};
 use crate::fact::{Fact, Source};
 use crate::probe::ProbeResult;
@@ -104,9 +104,9 @@ fn about_another(mut facts: Vec<Fact>, leaf: &Summary) -> Vec<Fact> {
 
 /// A real client that asks for another name gets a certificate that no probe saw, or one that is
 /// not for that name. Another hop at the same server may account for the name.
-pub fn observed_names(evidence: &HopEvidence, all: &[HopEvidence]) -> Option<Fact> {
+pub fn observed_names(evidence: &HopEvidence, all: &[HopEvidence]) -> Vec<Fact> {
     if evidence.hop.is_pinned() || evidence.hop.uri_name().is_some() {
-        return None;
+        return Vec::new();
     }
     let has_name = |hop: &HopEvidence, name: &str| {
         let chains = hop.tls().into_iter().flat_map(|probe| &probe.chains);
@@ -120,15 +120,25 @@ pub fn observed_names(evidence: &HopEvidence, all: &[HopEvidence]) -> Option<Fac
     });
     let mut asked = BTreeSet::from_iter(asked);
     asked.retain(|(name, server)| {
-        let mut hops = all.iter().filter(|hop| hop.hop.is_served_at(*server));
+        let mut hops = all
+            .iter()
+            .filter(|hop| hop.hop.is_at_known_port(*server) || std::ptr::eq(hop.hop, evidence.hop));
         !hops.any(|hop| has_name(hop, name))
     });
     let names = BTreeSet::from_iter(asked.into_iter().map(|(name, _)| name));
-    (!names.is_empty()).then(|| {
+    let unmatched = (!names.is_empty()).then(|| {
         let names = abridged(names);
         Name.unknown(format!("clients ask for {names}, and no certificate that was probed is for that name"))
             .with_fix("Declare a hop with that `server-name`, so that its certificate is probed. If the server has none for it, check that those clients verify the name.")
-    })
+    });
+    let mut unread = evidence.flows.clone();
+    unread.retain(|flow| flow.has_unread_name);
+    let unread = (!unread.is_empty()).then(|| {
+        let clients = observed::clients(&unread);
+        Name.unknown(format!("a server name from {clients} is malformed, or past the limit on names, so no certificate was checked for it"))
+            .with_fix("Find those hellos in the capture, and have their clients send a DNS name that the certificate holds.")
+    });
+    unmatched.into_iter().chain(unread).collect()
 }
 
 /// In passthrough, what a client sees must be a target's own certificate.

@@ -1,5 +1,6 @@
 //! All that is known of one hop: what its ends report, what the probes saw, and its traffic.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use certs::Summary;
@@ -72,6 +73,14 @@ impl<'a> HopEvidence<'a> {
             .as_ref()
             .ok()
             .filter(|probed| probed.speaks_tls())
+    }
+
+    /// The servers of its flows for which its probe, if it had one, does not stand.
+    pub fn unprobed_ports(&self) -> BTreeSet<SocketAddr> {
+        let servers = self.flows.iter().map(|flow| flow.server);
+        servers
+            .filter(|server| self.tls().is_some() && !self.hop.is_at_known_port(*server))
+            .collect()
     }
 
     pub fn clients(&self) -> Option<&Clients> {

@@ -5,18 +5,15 @@ use std::net::SocketAddr;
 
 use super::evidence::HopEvidence;
 use super::waivers::Waivers;
-use super::{certificates, chain, clients, observed, post_quantum, protocol, reported};
-use crate::capture::{Class, Flow, Transport};
+use super::{certificates, chain, clients, observed, post_quantum, protocol, reported, required};
+use crate::capture::{Flow, Transport};
 use crate::endpoint::Protocol;
 use crate::fact::Outcome::{Fail, Note, Pass};
-use crate::fact::{Fact, Source, Verdict};
-use crate::policy::{Policy, Rules};
+use crate::fact::{Fact, Source};
+use crate::policy::Policy;
 use crate::prose::strings;
 use crate::report::{Accepted, Edge, Hop, HopId, InUse};
-use crate::rule::Rule::{
-    self, Encryption, MaxLifetime, MutualTls, Plaintext, PostQuantum, Reachability, Traffic,
-    Undeclared,
-};
+use crate::rule::Rule::{Encryption, Plaintext, Reachability, Traffic, Undeclared};
 
 pub struct Checker<'a> {
     pub policy: &'a Policy,
@@ -34,13 +31,15 @@ impl Checker<'_> {
         let tls = evidence.tls();
         let mut facts = self.probed_and_reported(evidence, all);
         self.add_each_address(&mut facts, evidence, all);
-        facts.extend(observed::facts(flows, rules, self.policy, tls));
+        let unprobed = evidence.unprobed_ports();
+        let probe_of_all = tls.filter(|_| unprobed.is_empty());
+        facts.extend(observed::facts(flows, rules, self.policy, probe_of_all));
         facts.extend(self.lack_of_traffic(evidence));
         facts.extend(evidence.impostor.iter().cloned());
-        let (post_quantum, fact) = post_quantum::check(flows, Some(hop), tls, rules);
+        let (post_quantum, fact) = post_quantum::check(flows, Some(hop), probe_of_all, rules);
         facts.extend(fact);
-        let has_tls = tls.is_some() || flows.iter().any(|flow| flow.class <= Class::Encrypted);
-        require_evidence(&mut facts, rules, has_tls);
+        facts.extend(required::at_unprobed_ports(&unprobed, rules));
+        required::add_missing(&mut facts, flows, rules, Some(evidence));
 
         let mut servers = BTreeSet::from_iter(flows.iter().map(|flow| flow.server));
         servers.extend(&hop.sockets);
@@ -81,11 +80,7 @@ impl Checker<'_> {
         }
         let (post_quantum, fact) = post_quantum::check(flows, None, None, rules);
         facts.extend(fact);
-        require_evidence(
-            &mut facts,
-            rules,
-            flows.iter().any(|flow| flow.class <= Class::Encrypted),
-        );
+        required::add_missing(&mut facts, flows, rules, None);
 
         let protocol = flows.iter().find_map(|flow| flow.protocol);
         let clients = BTreeSet::from_iter(flows.iter().map(|flow| flow.client));
@@ -240,47 +235,6 @@ impl Checker<'_> {
                 is_unprobed.then(|| Traffic.unknown("it is not probed, and no capture was given"))
             }
         }
-    }
-}
-
-/// A rule that the policy sets, and that no evidence bears on, is unknown.
-fn require_evidence(facts: &mut Vec<Fact>, rules: &Rules, has_tls: bool) {
-    // Where there is only plaintext, that is the finding, or has been accepted.
-    if !has_tls && facts.iter().any(|fact| fact.rule == Plaintext) {
-        return;
-    }
-    let required: [(Rule, bool, &str); 3] = [
-        (
-            MaxLifetime,
-            rules.max_lifetime.is_some(),
-            "no certificate was seen",
-        ),
-        (
-            PostQuantum,
-            rules.post_quantum,
-            "the key exchange of its clients was not seen",
-        ),
-        (
-            MutualTls,
-            rules.mutual_tls == Some(true),
-            "whether it requires a client certificate was not tried",
-        ),
-    ];
-    for (rule, is_required, text) in required {
-        if is_required
-            && !facts
-                .iter()
-                .any(|fact| fact.rule == rule && fact.outcome != Note)
-        {
-            facts.push(rule.unknown(text));
-        }
-    }
-    if Verdict::of(facts) == Verdict::Unknown && !facts.iter().any(Fact::is_finding) {
-        facts.push(
-            Encryption
-                .unknown("nothing shows that it is encrypted")
-                .with_fix(Encryption.fix()),
-        );
     }
 }
 

@@ -12,6 +12,7 @@ mod observed;
 mod post_quantum;
 mod protocol;
 mod reported;
+mod required;
 mod scope;
 mod waivers;
 

@@ -11,7 +11,7 @@ use crate::policy::{Policy, Rules};
 use crate::probe::ProbeResult;
 use crate::prose::{abridged, counted, strings};
 use crate::report::InUse;
-use crate::rule::Rule::{Encryption, KeyExchange, MinTls, Plaintext, Suites, Traffic};
+use crate::rule::Rule::{self, Encryption, KeyExchange, MinTls, Plaintext, Suites, Traffic};
 use crate::tls::{Group, Strength, Version};
 
 pub const SEE_HANDSHAKES: &str = "Start the capture before the clients connect, or have them reconnect, and capture whole packets.";
@@ -92,6 +92,9 @@ pub fn facts(
             Pass,
             format!("TLS on {} from {}", connections(&found), clients(&found)),
         ));
+    }
+    // A flow of a worse class may hold TLS connections too, and that class may be waived.
+    if let Some(found) = select(&|flow| flow.class == Class::Tls || flow.unseen_handshakes > 0) {
         facts.extend(unseen_handshakes(&found, rules, probe));
     }
     facts.extend(negotiated(flows, rules));
@@ -154,7 +157,7 @@ fn negotiated(flows: &[&Flow], rules: &Rules) -> Vec<Fact> {
     facts
 }
 
-/// For flows of the class `tls`.
+/// For flows that hold TLS.
 fn unseen_handshakes(flows: &[&Flow], rules: &Rules, probe: Option<&ProbeResult>) -> Vec<Fact> {
     let mut facts = Vec::new();
     if let Some(old) = flows
@@ -168,18 +171,25 @@ fn unseen_handshakes(flows: &[&Flow], rules: &Rules, probe: Option<&ProbeResult>
             format!("a connection that began before the capture has records of {old}"),
         ));
     }
-    // A flow without a hello, and without data, is a handshake that was refused or cut off.
+    // A whole flow with no hello and no data is a refused handshake. Only a probe can show what
+    // that client would get otherwise: another client's handshake does not.
     let has_any_hello = flows.iter().any(|flow| !flow.versions.is_empty());
-    let is_blind =
-        |flow: &&Flow| flow.versions.is_empty() && (flow.unseen_handshakes > 0 || !has_any_hello);
+    let is_excused = |flow: &Flow| {
+        let is_refused = flow.unseen_handshakes == 0 && flow.incomplete_connections == 0;
+        is_refused && has_any_hello && probe.is_some()
+    };
+    let is_blind = |flow: &&Flow| flow.versions.is_empty() && !is_excused(flow);
     let blind = Vec::from_iter(flows.iter().copied().filter(is_blind));
     let unseen: u64 = flows.iter().map(|flow| flow.unseen_handshakes).sum();
     if !blind.is_empty() {
-        let text = format!(
-            "the capture has no ServerHello for {}, so its version and cipher are not known",
-            clients(&blind)
-        );
-        facts.push(MinTls.unknown(text).with_fix(SEE_HANDSHAKES));
+        let clients = clients(&blind);
+        let unknown = |rule: Rule, what: &str| {
+            let text =
+                format!("the capture has no ServerHello for {clients}, so its {what} is not known");
+            rule.unknown(text).with_fix(SEE_HANDSHAKES)
+        };
+        facts.push(unknown(MinTls, "version"));
+        facts.extend(probe.is_none().then(|| unknown(Suites, "cipher")));
     } else if unseen > 0 {
         let text = format!(
             "the capture lacks the handshake of {unseen} of {}",

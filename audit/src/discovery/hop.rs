@@ -132,6 +132,17 @@ impl DiscoveredHop {
                 .is_some_and(|hop| hop.is_seen_as(server))
     }
 
+    /// Whether a probe of the hop stands for this address. Under `HOST:*`, it does only for the
+    /// hop's own port, since another port may be another program.
+    pub fn is_at_known_port(&self, server: SocketAddr) -> bool {
+        let is_own_port = |address: &Address| address.port == server.port();
+        self.sockets.contains(&server)
+            || self.declared.as_ref().is_some_and(|hop| {
+                hop.names_port_of(server)
+                    || hop.is_seen_as(server) && hop.address().is_some_and(is_own_port)
+            })
+    }
+
     /// Whether this is a route that leads to `target`.
     pub fn leads_to(&self, target: &Self) -> bool {
         let mut dialers = target.dialers.iter().zip(&target.dialer_admins);

@@ -46,6 +46,8 @@ pub struct DeclaredHop {
     pub connect_to: Option<Address>,
     pub send_proxy_header: bool,
     pub rules: Rules,
+    /// Whether `mutual-tls` is its own, and not that of `[require]`.
+    pub sets_mutual_tls: bool,
     pub credentials: Credentials,
     pub crls: Vec<PathBuf>,
     /// Where to listen for the hop's client, as its server.
@@ -138,6 +140,7 @@ impl DeclaredHop {
             connect_to: keys.one("connect-to", str::parse)?,
             send_proxy_header: keys.flag("send-proxy-protocol")?.unwrap_or(false),
             rules: rules.overridden_by(keys)?,
+            sets_mutual_tls: table.has("mutual-tls"),
             credentials: files.load().with_context(|| format!("in {place}"))?,
             crls: files.crls,
             impostor: keys.one("impostor", units::address)?,
@@ -165,6 +168,12 @@ impl DeclaredHop {
 
     pub fn is_seen_as(&self, server: SocketAddr) -> bool {
         self.seen_as.iter().any(|servers| servers.contains(server))
+    }
+
+    /// Whether `seen-as` holds `server` by its port's number, and not only by `*`.
+    pub fn names_port_of(&self, server: SocketAddr) -> bool {
+        let mut numbered = self.seen_as.iter().filter(|it| it.has_one_port());
+        numbered.any(|servers| servers.contains(server))
     }
 
     /// The length of the longest prefix in `from` that holds `client`, if any does.

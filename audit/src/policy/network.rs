@@ -38,6 +38,10 @@ fn unambiguous(network: IpNet) -> Result<IpNet, &'static str> {
 }
 
 impl Servers {
+    pub fn has_one_port(&self) -> bool {
+        self.port.is_some()
+    }
+
     pub fn contains(&self, server: SocketAddr) -> bool {
         self.network.contains(&server.ip()) && self.port.is_none_or(|port| port == server.port())
     }

@@ -4,9 +4,11 @@ mod client_hello;
 mod codec;
 mod flight;
 mod names;
+mod server_name;
 
 pub use client_hello::Offer;
-pub use codec::{ALERT, APPLICATION_DATA, CHANGE_CIPHER_SPEC, HANDSHAKE, records};
+pub use codec::{ALERT, APPLICATION_DATA, CHANGE_CIPHER_SPEC, HANDSHAKE};
 pub use codec::{CLIENT_HELLO, SERVER_HELLO, take_message};
 pub use flight::{Choice, Flight, Reply};
 pub use names::{Group, Strength, Suite, Version};
+pub use server_name::SentName;

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use pcap_parser::traits::PcapNGPacketBlock;
 use pcap_parser::{Block, PcapHeader, pcap, pcapng};
 
-use super::packet;
+use super::packet::{self, Frame};
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// libpcap's largest snap length is 256 KiB, and BIG TCP's largest packet 512 KiB.
@@ -21,16 +21,6 @@ const OBSOLETE_PACKET_BLOCK: u32 = 2;
 const MAX_TRAILER_BYTES: usize = 40;
 const ETHERNET_HEADER_BYTES: usize = 14;
 const OVER_SNAP_LENGTH: &str = "a packet is longer than the snap length";
-
-pub struct Frame<'a> {
-    /// tcpdump.org's LINKTYPE number.
-    pub link_type: u16,
-    pub bytes: &'a [u8],
-    /// How many more it had on the wire.
-    pub missing: usize,
-    /// Seconds since 1970.
-    pub time: Option<i64>,
-}
 
 pub enum End {
     Whole,

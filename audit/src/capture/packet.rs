@@ -7,8 +7,6 @@ use etherparse::{EtherType, IpNumber, Ipv6ExtensionSlice, LaxNetSlice, LaxSliced
 use etherparse::{TcpHeader, TcpHeaderSlice, UdpHeaderSlice};
 use foldhash::HashMap;
 
-use super::file::Frame;
-
 const MAX_TUNNEL_DEPTH: u8 = 4;
 const MAX_FRAGMENT_SOURCES: usize = 10_000;
 /// IANA's port, and Linux's older one, which Flannel and Cilium use.
@@ -28,6 +26,16 @@ const FIRST_ETHER_TYPE: u16 = 0x0600;
 const CONTROL_IP_NUMBERS: [u8; 7] = [1, 2, 58, 59, 89, 103, 112];
 
 const CUT_HEADER: Decoded = Decoded::Unread("headers that are cut short or malformed");
+
+pub struct Frame<'a> {
+    /// tcpdump.org's LINKTYPE number.
+    pub link_type: u16,
+    pub bytes: &'a [u8],
+    /// How many more it had on the wire.
+    pub missing: usize,
+    /// Seconds since 1970.
+    pub time: Option<i64>,
+}
 
 pub enum Decoded<'a> {
     Packet(Packet<'a>),

@@ -3,7 +3,6 @@
 use encoding_rs::Encoding;
 
 use super::cell::check_length;
-use super::event::within_row;
 use super::quantity::DecimalMark;
 
 #[derive(clap::Args, Clone, Debug, Default, PartialEq)]
@@ -180,4 +179,10 @@ fn pattern(text: &str) -> Result<String, &'static str> {
 fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
     Encoding::for_label_no_replacement(label.as_bytes())
         .ok_or("not a known encoding; try windows-1252, latin1, shift_jis, gbk or utf-16le")
+}
+
+/// A flag's path, as seen from the row of an event.
+pub fn within_row(path: &str) -> &str {
+    let path = path.strip_prefix("payload.").unwrap_or(path);
+    path.strip_prefix("after.").unwrap_or(path)
 }

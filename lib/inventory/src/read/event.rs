@@ -110,9 +110,3 @@ pub fn is_unavailable(value: &str) -> bool {
     ];
     placeholders.iter().any(|text| value.starts_with(text))
 }
-
-/// A flag's path, as seen from the row of an event.
-pub fn within_row(path: &str) -> &str {
-    let path = path.strip_prefix("payload.").unwrap_or(path);
-    path.strip_prefix("after.").unwrap_or(path)
-}

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::value::RawValue;
 
 use super::args::FileArgs;
+use super::args::within_row;
 use super::cell::{Cell, Position, quoted};
-use super::event::{DELETE_NEEDS, Event, within_row};
+use super::event::{DELETE_NEEDS, Event};
 use super::layout::{Layout, Naming, Stock};
 use super::object::Object;
 use super::quantity::DecimalMark;

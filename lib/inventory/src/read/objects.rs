@@ -5,8 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::value::RawValue;
 
-use super::args::FileArgs;
-use super::args::within_row;
+use super::args::{FileArgs, within_row};
 use super::cell::{Cell, Position, quoted};
 use super::event::{DELETE_NEEDS, Event};
 use super::layout::{Layout, Naming, Stock};

@@ -53,7 +53,7 @@ impl Report {
             .as_ref()
             .map(|name| format!(" of {}", printable(name)));
         let title = format!("TLS audit{}: {}", name.unwrap_or_default(), self.verdict);
-        service::html::page(&title, STYLE, body)
+        service::html::page(&title, &[service::html::COLORS, STYLE], body)
     }
 
     fn rule_table(&self) -> Markup {

@@ -217,7 +217,7 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
                 tick.set(sleep(period));
                 let action = connection.state.borrow_mut().tick(period, limits, || io.unacked());
                 match action {
-                    Action::Continue if should_give_back(connection) => {
+                    Action::Continue if should_close_for_memory(connection) => {
                         tracing::debug!(client = %connection.client, "closing to free memory");
                         connection.state.borrow_mut().begin_drain();
                         close(http.as_mut());
@@ -243,7 +243,7 @@ async fn drive<C: Future<Output = hyper::Result<()>>>(
 }
 
 /// An idle connection that has grown is closed cleanly before memory is so short that batches shrink.
-fn should_give_back(connection: &Connection) -> bool {
+fn should_close_for_memory(connection: &Connection) -> bool {
     let state = connection.state.borrow();
     state.responses.is_empty()
         && !state.is_draining

@@ -204,25 +204,25 @@ impl Drop for Exchange {
         if let Some(entry) = &self.log_entry {
             let proxy_header = self.connection.proxy_header.as_deref();
             tracing::info!(
-                           client = %self.connection.client,
-                           client_identity = self.connection.identity.get().and_then(Option::as_deref),
-                           forwarded_identity = proxy_header.and_then(|it| it.identity.as_deref()),
-                           vpc_endpoint_id = proxy_header.and_then(|it| it.vpc_endpoint_id.as_deref()),
-                           proxy_tlvs = proxy_header.and_then(|it| it.tlvs.as_deref()),
-                           request_id = entry.request_id,
-            traceparent = entry.traceparent,
-            method = entry.method.as_str(),
-            path = log_path(&entry.uri),
-            protocol = ?entry.version,
-                           status,
-                           skus = self.skus.get(),
-                           bytes,
-                           redis_ms = entry.redis_time.get().map(|it| it.as_micros() as f64 / 1e3),
-                           computed_ms = (computed * 1e6).round() / 1e3,
-                           delivered_ms = (delivered * 1e6).round() / 1e3,
-                           cut_by,
-                           "request"
-                       );
+                client = %self.connection.client,
+                client_identity = self.connection.identity.get().and_then(Option::as_deref),
+                forwarded_identity = proxy_header.and_then(|it| it.identity.as_deref()),
+                vpc_endpoint_id = proxy_header.and_then(|it| it.vpc_endpoint_id.as_deref()),
+                proxy_tlvs = proxy_header.and_then(|it| it.tlvs.as_deref()),
+                request_id = entry.request_id,
+                traceparent = entry.traceparent,
+                method = entry.method.as_str(),
+                path = log_path(&entry.uri),
+                protocol = ?entry.version,
+                status,
+                skus = self.skus.get(),
+                bytes,
+                redis_ms = entry.redis_time.get().map(|it| it.as_micros() as f64 / 1e3),
+                computed_ms = (computed * 1e6).round() / 1e3,
+                delivered_ms = (delivered * 1e6).round() / 1e3,
+                cut_by,
+                "request"
+            );
         }
     }
 }

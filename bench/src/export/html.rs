@@ -21,7 +21,7 @@ impl Document {
                 }
             }
         };
-        service::html::page(&self.title, include_str!("page.css"), body)
+        service::html::page(&self.title, &[include_str!("page.css")], body)
     }
 }
 

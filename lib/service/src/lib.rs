@@ -32,7 +32,7 @@ pub use acceptor::{Acceptor, ListenArgs};
 pub use admission::{Admission, Refusal};
 pub use client::{Client, ListenerId};
 pub use phase::{Phase, phase};
-pub use process::{job, run};
+pub use process::{job, local_runtime, run};
 pub use process_args::ProcessArgs;
 pub use server::Server;
 pub use session::{Reset, Session, SessionState};

@@ -36,7 +36,7 @@ pub struct Pipeline {
     wake: Arc<Notify>,
     pub wide_skus: WideSkus,
     /// The reads that have not been sent, for each [`Width`].
-    queues: [Queue<Read>; 2],
+    pub queues: [Queue<Read>; 2],
     /// The reads of this flush that want a fill.
     to_fill: Vec<Read>,
     /// The reads that have a cache entry, oldest first.
@@ -76,11 +76,6 @@ impl Pipeline {
     /// How many reads have not been sent.
     pub fn queued(&self) -> usize {
         self.queues.iter().map(Queue::len).sum()
-    }
-
-    /// Whether the last flush left reads behind.
-    pub fn has_backlog(&self) -> bool {
-        self.queues.iter().any(Queue::has_backlog)
     }
 
     /// Reads a SKU through the cache, if there is one. It refuses a new request that would wait too long.

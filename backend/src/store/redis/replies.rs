@@ -9,6 +9,7 @@ use everyhop_redis::{ErrorKind, Reply};
 use super::cache_entry::Entry;
 use super::link::{Link, Protocol, UNEXPECTED_REPLY};
 use super::pipeline::{Command, Pipeline};
+use super::queue::Queue;
 use super::read::{Path, Read};
 use super::records::is_record;
 use super::request::Retry;
@@ -48,7 +49,7 @@ impl Protocol for Pipeline {
     }
 
     fn has_backlog(&self) -> bool {
-        self.has_backlog()
+        self.queues.iter().any(Queue::has_backlog)
     }
 }
 

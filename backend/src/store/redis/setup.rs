@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use everyhop_redis::{Address, ErrorKind, Reply, Socket, call, require, try_call};
 use redis::cmd;
-use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::{Notify, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
@@ -113,10 +112,7 @@ fn start_tracker(
         return;
     }
     let on_thread = move || {
-        let runtime = Builder::new_current_thread()
-            .enable_all()
-            .build_local(LocalOptions::default());
-        runtime
+        service::local_runtime()
             .map(|runtime| runtime.block_on(track()))
             .unwrap_or_else(warn_untracked);
     };

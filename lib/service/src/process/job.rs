@@ -46,7 +46,7 @@ pub struct Job<T> {
 
 /// Runs a job's work on this thread, where `spawn_local` works too.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = workers::runtime()?;
+    let runtime = workers::local_runtime()?;
     let result = runtime.block_on(work);
     // A DNS lookup that hangs must not hold up the exit.
     runtime.shutdown_background();

@@ -11,6 +11,8 @@ mod replace;
 mod running;
 mod workers;
 
+pub use workers::local_runtime;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -27,7 +29,7 @@ use running::{Running, Signals};
 pub fn run<S: Server>(flags: Flags<S::Args>) -> Result<ExitCode> {
     // This edits the environment, so it comes before any other thread.
     let inherited = replace::inherited_sockets();
-    let runtime = workers::runtime()?;
+    let runtime = workers::local_runtime()?;
     // By default these signals kill a process, and a load can take seconds.
     let reload_signals = runtime.block_on(async { running::reload_signals() })?;
 

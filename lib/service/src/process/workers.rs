@@ -95,7 +95,7 @@ impl Worker {
         let (started, outcome) = std_mpsc::channel();
         let thread = std::thread::Builder::new().name(format!("worker-{number}"));
         thread.spawn(move || {
-            let runtime = match runtime() {
+            let runtime = match local_runtime() {
                 Ok(runtime) => runtime,
                 Err(error) => return drop(started.send(Err(error))),
             };
@@ -149,7 +149,7 @@ fn start_accepting_thread() -> io::Result<Handle> {
 }
 
 /// A runtime for the calling thread alone.
-pub(super) fn runtime() -> io::Result<LocalRuntime> {
+pub fn local_runtime() -> io::Result<LocalRuntime> {
     (Builder::new_current_thread().enable_all()).build_local(LocalOptions::default())
 }
 

@@ -26,7 +26,11 @@ pub(crate) fn page(status: &Status, refresh: Option<u32>) -> String {
             " · " a href="hops" { "hops" } " · " a href="metrics" { "metrics" }
         }
     };
-    crate::html::page(&title, include_str!("page.css"), body)
+    crate::html::page(
+        &title,
+        &[crate::html::COLORS, include_str!("page.css")],
+        body,
+    )
 }
 
 /// On a narrow screen, each row is a card whose cells show their `data-heading`.

@@ -135,14 +135,11 @@ fn a_planned_failover_fails_no_read_and_serves_nothing_stale() {
     let cluster = Cluster::plain();
     let primary = stock_replicated(&cluster);
     let backend = Backend::start(&cluster.flags());
-    // The primaries vote only for a node that they know as a replica.
+    // The primaries vote only for a node that they know as a replica, and whose primary they know.
     for voter in &cluster.nodes[..3] {
         wait_until("gossip", || {
-            voter
-                .query::<String>(&["CLUSTER", "NODES"])
-                .matches("slave")
-                .count()
-                == 3
+            let nodes: String = voter.query(&["CLUSTER", "NODES"]);
+            nodes.matches("slave").count() == 3 && !nodes.contains("slave - ")
         });
     }
     backend.warm("A");

@@ -82,7 +82,6 @@ impl Fetch {
         let deferred = self.take_deferred(0, size.min(MAX_BATCH_SKUS));
         self.earlier_deferred = self.request.buffer().deferred.len();
         if !deferred.is_empty() {
-            self.request.buffer().batch_skus = deferred.len();
             return self.send_round(router, deferred.into_iter(), estimate, Priority::Waiting);
         }
         let size = match self.next_sku {
@@ -91,7 +90,6 @@ impl Fetch {
         };
         let skus = self.next_sku..query.sku_count().min(self.next_sku + size as SkuIndex);
         self.next_sku = skus.end;
-        self.request.buffer().batch_skus = skus.len();
         self.send_round(router, skus, estimate, Priority::Waiting)
     }
 

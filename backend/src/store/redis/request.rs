@@ -58,8 +58,6 @@ pub enum Retry {
 /// Each outstanding read ends in exactly one of `records`, `hits`, `retries`, `deferred` and `error`.
 pub struct ReplyBuffer {
     pub outstanding: usize,
-    /// How many SKUs the next chunk may have.
-    pub batch_skus: usize,
     /// Comma-prefixed, from Redis's replies.
     records: Vec<u8>,
     /// How many SKUs are in `records`.
@@ -134,10 +132,13 @@ impl ReplyBuffer {
     /// than estimated, the SKU is deferred instead, which keeps memory bounded.
     pub fn push_records(&mut self, sku: SkuIndex, bytes: usize, write: impl FnOnce(&mut Vec<u8>)) {
         if self.records.len() < self.max_bytes {
-            if self.records.capacity() == 0 {
+            // Room is made for this round alone. A buffer for the whole batch, allocated at the
+            // sample, would have left the CPU's cache before the next round filled it.
+            if self.records.capacity() - self.records.len() < bytes {
                 self.max_bytes = self.max_bytes.min(max_round_bytes());
+                let expected = self.outstanding * bytes;
                 self.records
-                    .reserve((self.batch_skus * bytes).min(self.max_bytes / 2).max(bytes));
+                    .reserve(expected.min(self.max_bytes / 2).max(bytes));
             }
             write(&mut self.records);
             self.reservation
@@ -187,7 +188,6 @@ impl ReplyBuffer {
     fn new(reservation: Reservation) -> Self {
         Self {
             outstanding: 0,
-            batch_skus: 0,
             records: Vec::new(),
             skus: 0,
             max_bytes: 0,

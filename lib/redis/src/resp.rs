@@ -24,6 +24,18 @@ pub struct Reply<'a> {
     non_strings: usize,
 }
 
+enum Token {
+    /// A bulk string, and where its bytes are.
+    String(Range<usize>),
+    Null,
+    /// A simple string, a simple error, a number or a boolean.
+    Line,
+    /// The header of an array, a map, a set or a push.
+    Aggregate {
+        values: usize,
+    },
+}
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ScanError {
     #[error("it sent bytes that are not a Redis reply")]
@@ -41,66 +53,74 @@ impl Scanner {
             self.non_strings = 0;
             self.strings.clear();
         }
-        while self.missing > 0 {
-            let Some(end) = self.value(input)? else {
-                return Ok(None);
-            };
-            self.offset = end;
-            self.missing -= 1;
+        // These stay in registers during the loop, which the fields would not.
+        let mut offset = self.offset;
+        let mut missing = self.missing;
+        while missing > 0
+            && let Some((token, end)) = token(input, offset)?
+        {
+            match token {
+                Token::String(range) => self.strings.push(range),
+                Token::Null => {}
+                Token::Line => self.non_strings += 1,
+                Token::Aggregate { values } => {
+                    self.non_strings += 1;
+                    missing += values;
+                }
+            }
+            offset = end;
+            missing -= 1;
         }
-        Ok(Some(Reply {
-            raw: &input[..self.offset],
+        self.offset = offset;
+        self.missing = missing;
+        Ok((missing == 0).then(|| Reply {
+            raw: &input[..offset],
             strings: &self.strings,
             non_strings: self.non_strings,
         }))
     }
+}
 
-    /// Consumes one string, line or aggregate header if all of it is there, and returns its end.
-    #[inline]
-    fn value(&mut self, input: &[u8]) -> Result<Option<usize>, ScanError> {
-        let Some(&kind) = input.get(self.offset) else {
-            return Ok(None);
-        };
-        if self.offset > MAX_REPLY_BYTES {
-            return Err(ScanError::TooLong);
-        }
-        let is_bulk = kind == b'$' || kind == b'=' || kind == b'!';
-        if !is_bulk && !matches!(kind, b'*' | b'%' | b'~' | b'>') {
-            return self.line(kind, input);
-        }
-        // RESP2 writes a null as a string or an array of length -1.
-        if matches!(kind, b'$' | b'*') && input.get(self.offset + 1) == Some(&b'-') {
-            return expect(input, self.offset + 1, b"-1\r\n");
-        }
-        let Some((length, start)) = length(input, self.offset + 1)? else {
-            return Ok(None);
-        };
-        if !is_bulk {
-            self.missing += if kind == b'%' { 2 * length } else { length };
-            self.non_strings += 1;
-            return Ok(Some(start));
-        }
-        let end = expect(input, start + length, b"\r\n")?;
-        if end.is_some() {
-            self.strings.push(start..start + length);
-        }
-        Ok(end)
+/// The token at `at` and its end, if all of it is there.
+#[inline]
+fn token(input: &[u8], at: usize) -> Result<Option<(Token, usize)>, ScanError> {
+    let Some(&kind) = input.get(at) else {
+        return Ok(None);
+    };
+    if at > MAX_REPLY_BYTES {
+        return Err(ScanError::TooLong);
     }
+    let is_bulk = kind == b'$' || kind == b'=' || kind == b'!';
+    if !is_bulk && !matches!(kind, b'*' | b'%' | b'~' | b'>') {
+        return line(kind, input, at);
+    }
+    // RESP2 writes a null as a string or an array of length -1.
+    if matches!(kind, b'$' | b'*') && input.get(at + 1) == Some(&b'-') {
+        return Ok(expect(input, at + 1, b"-1\r\n")?.map(|end| (Token::Null, end)));
+    }
+    let Some((length, start)) = length(input, at + 1)? else {
+        return Ok(None);
+    };
+    if !is_bulk {
+        let values = if kind == b'%' { 2 * length } else { length };
+        return Ok(Some((Token::Aggregate { values }, start)));
+    }
+    let end = expect(input, start + length, b"\r\n")?;
+    Ok(end.map(|end| (Token::String(start..start + length), end)))
+}
 
-    fn line(&mut self, kind: u8, input: &[u8]) -> Result<Option<usize>, ScanError> {
-        match kind {
-            b'_' => return expect(input, self.offset + 1, b"\r\n"),
-            b'+' | b'-' | b':' | b',' | b'#' | b'(' => {}
-            _ => return Err(ScanError::Syntax),
-        }
-        let rest = &input[self.offset..input.len().min(self.offset + MAX_LINE_BYTES)];
-        let end = match memchr::memchr(b'\r', rest) {
-            Some(length) => expect(input, self.offset + length, b"\r\n")?,
-            None if rest.len() == MAX_LINE_BYTES => return Err(ScanError::Syntax),
-            None => None,
-        };
-        self.non_strings += usize::from(end.is_some());
-        Ok(end)
+/// As [`token`], for the kinds that have no length.
+fn line(kind: u8, input: &[u8], at: usize) -> Result<Option<(Token, usize)>, ScanError> {
+    match kind {
+        b'_' => return Ok(expect(input, at + 1, b"\r\n")?.map(|end| (Token::Null, end))),
+        b'+' | b'-' | b':' | b',' | b'#' | b'(' => {}
+        _ => return Err(ScanError::Syntax),
+    }
+    let rest = &input[at..input.len().min(at + MAX_LINE_BYTES)];
+    match memchr::memchr(b'\r', rest) {
+        Some(length) => Ok(expect(input, at + length, b"\r\n")?.map(|end| (Token::Line, end))),
+        None if rest.len() == MAX_LINE_BYTES => Err(ScanError::Syntax),
+        None => Ok(None),
     }
 }
 

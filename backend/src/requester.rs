@@ -1,4 +1,4 @@
-//! What the store knows of the request that it works for.
+//! What the store knows of the client connection that it works for.
 
 use std::cell::Cell;
 use std::rc::Rc;

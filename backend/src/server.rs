@@ -11,13 +11,13 @@ use inventory::FileArgs;
 use service::access::AccessArgs;
 use service::hops::{Direction, HandshakeCounter, Hop};
 use service::{
-    Acceptor, Client, ListenArgs, ListenerId, Loader, ProcessArgs, Refusal, Reset, Server, Session,
-    SessionState, change, memory,
+    Acceptor, Client, ListenArgs, ListenerSpec, Loader, ProcessArgs, Refusal, Reset, Server,
+    Session, SessionState, change, memory,
 };
 
-use crate::http::{self, Api, Audience, Limits};
+use crate::http::{self, Api, Limits, Visibility};
 use crate::metrics::METRICS;
-use crate::source::{Deferred, Source, SourceArgs};
+use crate::source::{PendingFault, Source, SourceArgs};
 
 const PROTOCOLS: [&str; 3] = ["h2", "http/1.1", "http/1.0"];
 
@@ -34,7 +34,7 @@ pub struct Args {
     access: AccessArgs,
 
     #[command(flatten)]
-    audience: Audience,
+    visibility: Visibility,
 
     #[command(flatten)]
     source: SourceArgs,
@@ -54,9 +54,9 @@ pub struct Config {
     drain_timeout: Duration,
     workers: usize,
     limits: Limits,
-    audience: Audience,
+    visibility: Visibility,
     source: Source,
-    deferred: ArcSwapOption<Deferred>,
+    pending_fault: ArcSwapOption<PendingFault>,
 }
 
 pub struct Backend {
@@ -99,14 +99,14 @@ impl Server for Backend {
             running,
         )?;
         // Wider views may rely on the rules that could not be loaded.
-        let audience = match &previous {
-            Some(previous) if acceptor.is_fallback => previous.audience.clone(),
-            _ => args.audience,
+        let visibility = match &previous {
+            Some(previous) if acceptor.is_fallback => previous.visibility.clone(),
+            _ => args.visibility,
         };
         let running = previous.map(|config| config.source.clone());
         let certs = &mut *loader.certs;
         let allow_plaintext = args.listener.allow_plaintext;
-        let (source, deferred) =
+        let (source, pending_fault) =
             args.source
                 .load(&args.columns, allow_plaintext, certs, running)?;
         Ok(Config {
@@ -115,14 +115,14 @@ impl Server for Backend {
             // A reload does not change the number of threads.
             workers: running_workers.unwrap_or_else(|| args.process.threads()),
             limits: args.limits,
-            audience,
+            visibility,
             source,
-            deferred: ArcSwapOption::from_pointee(deferred),
+            pending_fault: ArcSwapOption::from_pointee(pending_fault),
         })
     }
 
-    fn listeners(config: &Config) -> Vec<ListenerId> {
-        vec![config.acceptor.id.clone()]
+    fn listeners(config: &Config) -> Vec<ListenerSpec> {
+        vec![config.acceptor.spec.clone()]
     }
 
     async fn start(config: Config) -> Self {
@@ -145,12 +145,12 @@ impl Server for Backend {
 
     async fn reload_due(&self) {
         let config = self.config.load_full();
-        match config.deferred.load_full() {
-            Some(deferred) => deferred.wait_until_usable().await,
+        match config.pending_fault.load_full() {
+            Some(pending_fault) => pending_fault.wait_until_usable().await,
             None => std::future::pending().await,
         }
         // A reload that fails for another reason is not repeated.
-        config.deferred.store(None);
+        config.pending_fault.store(None);
     }
 
     fn worker(self: Arc<Self>) -> Worker {
@@ -158,7 +158,7 @@ impl Server for Backend {
         let api = Rc::new(Api::new(
             config.source.open(),
             config.limits,
-            config.audience.clone(),
+            config.visibility.clone(),
         ));
         tokio::task::spawn_local(self.clone().follow_reloads(config, api.clone()));
         Worker { backend: self, api }
@@ -206,7 +206,7 @@ impl Backend {
             })
             .await;
             api.limits.set(config.limits);
-            api.audience.replace(config.audience.clone());
+            api.visibility.replace(config.visibility.clone());
             if !config.source.is_same(&known.source) {
                 let store = config.source.open();
                 // The old store serves meanwhile.

@@ -116,7 +116,7 @@ impl Testbed {
     /// The same, in words.
     pub fn hop1_offer(&self) -> Option<String> {
         self.target_session()
-            .map(|tls| format!("TLS {} with {}", tls.version, tls.group))
+            .map(|tls| format!("TLS {} with {}", tls.version, tls.key_exchange))
     }
 
     pub fn path(&self) -> Path {

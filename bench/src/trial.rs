@@ -157,7 +157,10 @@ impl Trial {
     pub fn handshakes_differ(&self, other: &Self) -> bool {
         // A resumed TLS 1.2 session has no key exchange of its own.
         let differ = |a: &Negotiated, b: &Negotiated| {
-            a.version != b.version || (a.group != b.group && a.group != "none" && b.group != "none")
+            a.version != b.version
+                || (a.key_exchange != b.key_exchange
+                    && a.key_exchange != "none"
+                    && b.key_exchange != "none")
         };
         let mut own = self.totals.sessions.keys();
         own.any(|a| other.totals.sessions.keys().any(|b| differ(a, b)))

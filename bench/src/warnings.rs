@@ -151,7 +151,7 @@ fn negotiation(results: &[&Measurement], handshake: Handshake) -> Vec<String> {
             let sessions = hop.sessions.iter().map(|session| &session.negotiated);
             groups.extend(
                 sessions
-                    .map(|tls| &tls.group)
+                    .map(|tls| &tls.key_exchange)
                     .filter(|group| **group != "none"),
             );
             for kind in parameters(hop) {

@@ -130,10 +130,10 @@ pub fn workload(workload: &WorkloadSettings) -> String {
 pub fn parameters(hop: &Hop) -> BTreeSet<String> {
     let all = || hop.sessions.iter().map(|session| &session.negotiated);
     // A resumed TLS 1.2 session has no key exchange of its own.
-    let any_exchange = all().any(|tls| tls.group != "none");
-    let shown = all().filter(|tls| tls.group != "none" || !any_exchange);
+    let any_exchange = all().any(|tls| tls.key_exchange != "none");
+    let shown = all().filter(|tls| tls.key_exchange != "none" || !any_exchange);
     shown
-        .map(|tls| format!("TLS {} {} {}", tls.version, tls.cipher, tls.group))
+        .map(|tls| format!("TLS {} {} {}", tls.version, tls.cipher, tls.key_exchange))
         .collect()
 }
 

@@ -14,8 +14,9 @@ pub struct Negotiated {
     pub cipher: Cow<'static, str>,
     /// The whole suite's IANA name, such as `TLS_AES_128_GCM_SHA256`.
     pub suite: Cow<'static, str>,
-    /// The key exchange, such as `X25519MLKEM768`. A resumed TLS 1.2 session has `none`.
-    pub group: Cow<'static, str>,
+    /// Such as `X25519MLKEM768`. A resumed TLS 1.2 session has `none`.
+    #[serde(rename = "group")]
+    pub key_exchange: Cow<'static, str>,
     pub alpn: Option<String>,
     pub resumed: bool,
 }
@@ -50,7 +51,7 @@ impl Negotiated {
             version: version.into(),
             cipher: cipher.unwrap_or(suite).into(),
             suite: suite.into(),
-            group: group.into(),
+            key_exchange: group.into(),
             alpn: connection
                 .alpn_protocol()
                 .map(|name| String::from_utf8_lossy(name).into_owned()),
@@ -59,14 +60,15 @@ impl Negotiated {
     }
 
     pub fn is_post_quantum(&self) -> bool {
-        self.group.contains("MLKEM")
+        self.key_exchange.contains("MLKEM")
     }
 }
 
 /// Reads `TLS 1.3  AES-128-GCM  X25519MLKEM768  h2`.
 impl fmt::Display for Negotiated {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let parts = [&self.version, &self.cipher, &self.group].map(|part| part.escape_debug());
+        let parts =
+            [&self.version, &self.cipher, &self.key_exchange].map(|part| part.escape_debug());
         write!(f, "TLS {}  {}  {}", parts[0], parts[1], parts[2])?;
         self.alpn
             .iter()

@@ -48,7 +48,7 @@ impl AccessLog {
         connection: Option<&Connection>,
         outcome: &Outcome,
     ) {
-        let listener = &self.listener.id.name;
+        let listener = &self.listener.spec.name;
         CLOSED.with_label_values(&[listener, outcome.name()]).inc();
         if let Some(connection) = connection {
             let counters = &connection.target_connection.target.metrics.bytes;
@@ -78,7 +78,7 @@ impl AccessLog {
             mode = route.map(|route| route.mode_config.mode().name()),
             client_version = hop1.map(|tls| &*tls.version),
             client_cipher = hop1.map(|tls| &*tls.cipher),
-            client_group = hop1.map(|tls| &*tls.group),
+            client_group = hop1.map(|tls| &*tls.key_exchange),
             client_alpn = hop1.and_then(|tls| tls.alpn.as_deref()),
             client_resumed = hop1.map(|tls| tls.resumed),
             client_identity = leaf.as_ref().map(Summary::identity),
@@ -88,7 +88,7 @@ impl AccessLog {
             target_source = target.and_then(|it| it.stream.socket().local_addr().ok()).map(display),
             target_version = hop2.map(|tls| &*tls.version),
             target_cipher = hop2.map(|tls| &*tls.cipher),
-            target_group = hop2.map(|tls| &*tls.group),
+            target_group = hop2.map(|tls| &*tls.key_exchange),
             target_alpn = hop2.and_then(|tls| tls.alpn.as_deref()),
             target_resumed = hop2.map(|tls| tls.resumed),
             target_identity = connector.as_ref().and_then(|it| it.verified_name()).as_deref(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use certs::Purpose;
 use service::access::ClientPermit;
-use service::change::Seen;
+use service::change::Generation;
 use service::live::{Description, Killed, Registration};
 use service::{Client, Phase, phase};
 use tokio::time::{Instant, sleep};
@@ -35,16 +35,16 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// `seen` is from before the route was chosen.
+    /// `generation` is from before the route was chosen.
     pub(crate) fn new(
         route: Arc<Route>,
         permit: ClientPermit,
         client_trust: TrustWatch,
         target_connection: TargetConnection,
-        seen: Seen,
+        generation: Generation,
     ) -> Self {
         Self {
-            registration: Registration::new(seen),
+            registration: Registration::new(generation),
             target_connection,
             client_trust,
             permit,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus::IntCounter;
-use service::ListenerId;
+use service::ListenerSpec;
 use service::access::NetworkSet;
 use service::hops::{self, Direction, HandshakeCounter, Hop, Transport};
 use transport::ServerTls;
@@ -17,7 +17,7 @@ use crate::group::{Group, Split};
 use crate::metrics::ListenerMetrics;
 
 pub(crate) struct Listener {
-    pub(crate) id: ListenerId,
+    pub(crate) spec: ListenerSpec,
     pub(crate) handshake_timeout: Duration,
     pub(crate) has_access_log: bool,
     pub(crate) metrics: ListenerMetrics,
@@ -51,7 +51,7 @@ impl Listener {
         groups: &BTreeMap<String, Arc<Group>>,
         previous: Option<&Self>,
     ) -> Self {
-        let metrics = ListenerMetrics::new(&config.id.name);
+        let metrics = ListenerMetrics::new(&config.spec.name);
         let counters: HashMap<_, _> = (previous.iter().flat_map(|old| old.routes.iter().flatten()))
             .map(|old| {
                 (
@@ -88,7 +88,7 @@ impl Listener {
             }))
         };
         let ListenerConfig {
-            id,
+            spec,
             handshake_timeout,
             has_access_log,
             routes,
@@ -101,7 +101,7 @@ impl Listener {
             (allowed.clone().all(|it| !it.is_empty())).then(|| NetworkSet::new(allowed.flatten()));
         let routes = routes.into_iter().map(route).collect();
         Self {
-            id,
+            spec,
             handshake_timeout,
             has_access_log,
             metrics,
@@ -136,10 +136,15 @@ impl Listener {
     /// One for each group of each route.
     pub(crate) fn hops(&self) -> Vec<Hop> {
         let hop = |transport, handshakes: &HandshakeCounter| Hop {
-            listener: Some(self.id.name.clone()),
-            proxy_protocol: !self.id.trusted_proxies.is_empty(),
+            listener: Some(self.spec.name.clone()),
+            proxy_protocol: !self.spec.trusted_proxies.is_empty(),
             open_connections: self.metrics.open.get().try_into().ok(),
-            ..Hop::new(Direction::Inbound, &self.id.address, transport, handshakes)
+            ..Hop::new(
+                Direction::Inbound,
+                &self.spec.address,
+                transport,
+                handshakes,
+            )
         };
         let mut hops = Vec::new();
         for route in &self.routes {
@@ -167,7 +172,7 @@ impl Listener {
     fn transport(&self, route: &Route) -> Transport {
         match route.mode_config.tls() {
             Some(_) => Transport::Tls,
-            None if route.mode_config.relays_any_tcp() => Transport::plain_to(&self.id.address),
+            None if route.mode_config.relays_any_tcp() => Transport::plain_to(&self.spec.address),
             None => Transport::Passthrough,
         }
     }

@@ -33,12 +33,12 @@ struct Opening<'a> {
 
 /// The route, and the one of its groups that this connection goes to.
 #[derive(Clone, Copy)]
-struct Path<'a> {
+struct Destination<'a> {
     route: &'a Route,
     group: &'a Group,
 }
 
-impl Path<'_> {
+impl Destination<'_> {
     fn must_be_local(self) -> bool {
         self.route.mode_config.mode() == Mode::Offload && !self.route.settings.allow_plaintext
     }
@@ -90,7 +90,7 @@ impl Opening<'_> {
     }
 
     async fn open_route(&mut self) -> Result<Connection, Outcome> {
-        let seen = change::seen();
+        let generation = change::generation();
         let route = self.route()?;
         self.permit = (route.settings.access).before_handshake(self.client.address.ip())?;
         let group = route.split.choose(self.client.address.ip());
@@ -98,15 +98,15 @@ impl Opening<'_> {
         debug!(client = %self.client.address, mode, group = group.name, "chose a route");
         self.log.routed.group = Some(group.clone());
 
-        let path = Path {
+        let destination = Destination {
             route: &route,
             group,
         };
         let (client_trust, mut target) = match &route.mode_config {
-            ModeConfig::Passthrough { .. } => self.passthrough(path).await?,
-            ModeConfig::Reencrypt { tls, alpn } => self.reencrypt(path, tls, alpn).await?,
-            ModeConfig::Offload { tls, alpn } => self.offload(path, tls, alpn).await?,
-            ModeConfig::Originate { alpn } => self.originate(path, alpn).await?,
+            ModeConfig::Passthrough { .. } => self.passthrough(destination).await?,
+            ModeConfig::Reencrypt { tls, alpn } => self.reencrypt(destination, tls, alpn).await?,
+            ModeConfig::Offload { tls, alpn } => self.offload(destination, tls, alpn).await?,
+            ModeConfig::Originate { alpn } => self.originate(destination, alpn).await?,
         };
         if self.client.listener.address.tcp().is_none() {
             self.client.stream.enable_unix_reset();
@@ -115,7 +115,13 @@ impl Opening<'_> {
             target.stream.enable_unix_reset();
         }
         let permit = std::mem::take(&mut self.permit);
-        Ok(Connection::new(route, permit, client_trust, target, seen))
+        Ok(Connection::new(
+            route,
+            permit,
+            client_trust,
+            target,
+            generation,
+        ))
     }
 
     async fn read_hello(&mut self) -> Result<Option<ClientHello>, Refusal> {
@@ -163,14 +169,17 @@ impl Opening<'_> {
 
     async fn passthrough(
         &mut self,
-        path: Path<'_>,
+        destination: Destination<'_>,
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
         let mode = match self.client.stream.peeked() {
             [] => DialMode::Plain,
             _ => DialMode::PlainClientFirst,
         };
         self.admission.finish()?;
-        Ok((TrustWatch::default(), self.connect(path, mode).await?))
+        Ok((
+            TrustWatch::default(),
+            self.connect(destination, mode).await?,
+        ))
     }
 
     /// The target sees the client's ALPN offer, and the client gets the target's choice. So the
@@ -178,7 +187,7 @@ impl Opening<'_> {
     /// client that is then refused would have used up what a rule is meant to protect.
     async fn reencrypt(
         &mut self,
-        path: Path<'_>,
+        destination: Destination<'_>,
         tls: &ServerTls,
         allowed: &[Vec<u8>],
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
@@ -194,27 +203,30 @@ impl Opening<'_> {
                 return Err(GroupError::AlpnRefused.into());
             }
         }
-        let config = path.group.config.load_full();
-        let is_client_first = config.args.send_proxy_protocol
-            || path.route.settings.access.decides_after_handshake()
+        let config = destination.group.config.load_full();
+        let handshakes_with_client_first = config.args.send_proxy_protocol
+            || destination.route.settings.access.decides_after_handshake()
             || (tls.clients().is_some() && config.args.target_max_connections > 0);
-        let (chosen, target_connection) = if is_client_first {
+        let (chosen, target_connection) = if handshakes_with_client_first {
             let began = Instant::now();
-            let chosen = path
-                .group
-                .alpn_choice(self.client.address, &offer, self.warm_pools);
+            let chosen =
+                destination
+                    .group
+                    .alpn_choice(self.client.address, &offer, self.warm_pools);
             let chosen = self.admission.before_handshake(self.client, chosen).await;
             self.record_connect_time(began);
             (chosen??, None)
         } else {
-            let target_connection = self.connect(path, DialMode::TlsOffering(&offer)).await?;
+            let target_connection = self
+                .connect(destination, DialMode::TlsOffering(&offer))
+                .await?;
             (
                 target_connection.stream.alpn().map(<[u8]>::to_vec),
                 Some(target_connection),
             )
         };
         let chosen = Vec::from_iter(chosen);
-        let trust = self.handshake(path, tls, chosen.clone()).await?;
+        let trust = self.handshake(destination, tls, chosen.clone()).await?;
         if let Some(mut target_connection) = target_connection
             && !has_closed(&mut target_connection.stream)
         {
@@ -223,8 +235,10 @@ impl Opening<'_> {
             return Ok((trust, target_connection));
         }
         // If the first connection has closed, it carried none of the client's bytes.
-        let target_connection = self.connect(path, DialMode::TlsRequiring(&chosen)).await?;
-        if is_client_first && !config.args.send_proxy_protocol {
+        let target_connection = self
+            .connect(destination, DialMode::TlsRequiring(&chosen))
+            .await?;
+        if handshakes_with_client_first && !config.args.send_proxy_protocol {
             (self.warm_pools).refill(&target_connection.target, &chosen, &config);
         }
         Ok((trust, target_connection))
@@ -232,24 +246,33 @@ impl Opening<'_> {
 
     async fn offload(
         &mut self,
-        path: Path<'_>,
+        destination: Destination<'_>,
         tls: &ServerTls,
         alpn: &[Vec<u8>],
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
         self.admission.wait_for_limiter(self.client).await?;
         // A finished handshake would pass a TLS health check, and keep a proxy from its next target.
-        if path.group.is_down() {
+        if destination.group.is_down() {
             let began = Instant::now();
-            let (client, must_be_local) = (self.client.address, path.must_be_local());
-            let probe = path.group.probe(client, must_be_local, self.warm_pools);
+            let client = self.client.address;
+            let must_be_local = destination.must_be_local();
+            let probe = destination
+                .group
+                .probe(client, must_be_local, self.warm_pools);
             let probed = self.admission.before_handshake(self.client, probe).await;
             self.record_connect_time(began);
             probed??;
         }
-        let trust = self.handshake(path, tls, alpn.to_vec()).await?;
-        let target = self.connect(path, DialMode::Plain).await?;
+        let trust = self.handshake(destination, tls, alpn.to_vec()).await?;
+        let target = self.connect(destination, DialMode::Plain).await?;
         // The group outlives a reload, and its targets may no longer be meant for plaintext.
-        if !path.group.config.load().modes.contains(&Mode::Offload) {
+        if !destination
+            .group
+            .config
+            .load()
+            .modes
+            .contains(&Mode::Offload)
+        {
             let why = "a reload ended offload during the client's handshake";
             return Err(GroupError::AllFailed(why.into()).into());
         }
@@ -258,32 +281,39 @@ impl Opening<'_> {
 
     async fn originate(
         &mut self,
-        path: Path<'_>,
+        destination: Destination<'_>,
         alpn: &[Vec<u8>],
     ) -> Result<(TrustWatch, TargetConnection), Outcome> {
         self.admission.finish()?;
-        let connection = self.connect(path, DialMode::TlsOffering(alpn)).await?;
-        (self.warm_pools).refill(&connection.target, alpn, &path.group.config.load());
+        let connection = self
+            .connect(destination, DialMode::TlsOffering(alpn))
+            .await?;
+        (self.warm_pools).refill(&connection.target, alpn, &destination.group.config.load());
         Ok((TrustWatch::default(), connection))
     }
 
     async fn handshake(
         &mut self,
-        path: Path<'_>,
+        destination: Destination<'_>,
         tls: &ServerTls,
         alpn: Vec<Vec<u8>>,
     ) -> Result<TrustWatch, Refusal> {
         let hello = self.hello.as_ref().ok_or(Refusal::NotTls)?;
         let began = Instant::now();
-        let handshake =
-            (self.admission).handshake(self.client, tls, hello, alpn, &path.route.handshakes);
+        let handshake = (self.admission).handshake(
+            self.client,
+            tls,
+            hello,
+            alpn,
+            &destination.route.handshakes,
+        );
         let result = handshake.await;
         self.log.handshake.add(began.elapsed());
         let trust = result?;
         let Client {
             address, stream, ..
         } = &*self.client;
-        let access = &path.route.settings.access;
+        let access = &destination.route.settings.access;
         access.after_handshake(address.ip(), stream.peer_chain(), &mut self.permit)?;
         Ok(trust)
     }
@@ -291,13 +321,13 @@ impl Opening<'_> {
     /// Once the client's handshake has ended, a reload can change only how its group is dialled.
     async fn connect(
         &mut self,
-        path: Path<'_>,
+        destination: Destination<'_>,
         mode: DialMode<'_>,
     ) -> Result<TargetConnection, Outcome> {
         loop {
-            match self.try_connect(path, mode).await {
+            match self.try_connect(destination, mode).await {
                 Err(Outcome::NoTarget(GroupError::Reconfigured))
-                    if self.client.stream.is_tls() && !path.group.is_removed() => {}
+                    if self.client.stream.is_tls() && !destination.group.is_removed() => {}
                 result => return result,
             }
         }
@@ -305,21 +335,23 @@ impl Opening<'_> {
 
     async fn try_connect(
         &mut self,
-        path: Path<'_>,
+        destination: Destination<'_>,
         mode: DialMode<'_>,
     ) -> Result<TargetConnection, Outcome> {
         let began = Instant::now();
-        let proxy_header = match path.group.config.load().args.send_proxy_protocol {
+        let proxy_header = match destination.group.config.load().args.send_proxy_protocol {
             true => self.proxy_header(),
             false => Vec::new(),
         };
         let options = DialOptions {
             proxy_header: &proxy_header,
             mode,
-            must_be_local: path.must_be_local(),
+            must_be_local: destination.must_be_local(),
         };
         let client = &mut *self.client;
-        let connect = path.group.connect(client.address, options, self.warm_pools);
+        let connect = destination
+            .group
+            .connect(client.address, options, self.warm_pools);
         let result = match mode {
             // This client may have written its data and closed at once, as syslog does.
             _ if self.hello.is_none() || client.stream.is_tls() => Ok(connect.await),

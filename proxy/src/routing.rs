@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use certs::TrustStore;
 use service::access::Denial;
-use service::{Client, ListenerId};
+use service::{Client, ListenerSpec};
 
 use crate::config::RunningRoutes;
 use crate::group::Group;
@@ -53,17 +53,21 @@ impl Routing {
     }
 
     /// The listener on that socket, as it is configured now.
-    pub(crate) fn listener(&self, id: &ListenerId) -> Option<Arc<Listener>> {
+    pub(crate) fn listener(&self, spec: &ListenerSpec) -> Option<Arc<Listener>> {
         let listeners = &self.0.load().listeners;
         listeners
             .iter()
-            .find(|it| it.id.is_same_socket(id))
+            .find(|it| it.spec.is_same_socket(spec))
             .cloned()
     }
 
     /// The route that a client which is already open would get now.
-    pub(crate) fn route(&self, id: &ListenerId, server_name: Option<&str>) -> Option<Arc<Route>> {
-        self.listener(id)?
+    pub(crate) fn route(
+        &self,
+        spec: &ListenerSpec,
+        server_name: Option<&str>,
+    ) -> Option<Arc<Route>> {
+        self.listener(spec)?
             .route(server_name)?
             .as_ref()
             .ok()
@@ -76,7 +80,8 @@ impl Routing {
         group: &str,
         client: &Client,
     ) -> Result<(), Denial> {
-        let (address, chain) = (client.address.ip(), client.stream.peer_chain());
+        let address = client.address.ip();
+        let chain = client.stream.peer_chain();
         let snapshot = self.0.load();
         let routes = snapshot.routes_to_group.get(group).into_iter().flatten();
         let verdicts = routes.map(|route| route.settings.access.check_rules(address, chain));
@@ -103,7 +108,7 @@ impl Routing {
             for route in listener.routes.iter().flatten() {
                 let names = route.server_names.iter().cloned().map(Some);
                 for name in names.chain(route.server_names.is_empty().then_some(None)) {
-                    running.insert((listener.id.name.clone(), name), route.settings.clone());
+                    running.insert((listener.spec.name.clone(), name), route.settings.clone());
                 }
             }
         }

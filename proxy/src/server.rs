@@ -7,7 +7,7 @@ use anyhow::Result;
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 use service::hops::Hop;
-use service::{Client, ListenerId, Loader, Server, memory};
+use service::{Client, ListenerSpec, Loader, Server, memory};
 
 use crate::config::Config;
 use crate::config::args::Args;
@@ -39,8 +39,8 @@ impl Server for Proxy {
         Config::load(&args, loader, &routes.unwrap_or_default())
     }
 
-    fn listeners(config: &Config) -> Vec<ListenerId> {
-        config.listeners.iter().map(|it| it.id.clone()).collect()
+    fn listeners(config: &Config) -> Vec<ListenerSpec> {
+        config.listeners.iter().map(|it| it.spec.clone()).collect()
     }
 
     async fn start(config: Config) -> Self {
@@ -69,7 +69,7 @@ impl Server for Proxy {
         let listeners = config.listeners.into_iter().map(|listener| {
             let previous = old_listeners
                 .iter()
-                .find(|old| old.id.name == listener.id.name);
+                .find(|old| old.spec.name == listener.spec.name);
             Listener::new(listener, &groups, previous.map(Arc::as_ref)).into()
         });
         self.routing.replace(listeners.collect());

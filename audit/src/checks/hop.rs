@@ -253,7 +253,7 @@ fn reported_in_use(evidence: &HopEvidence) -> Option<InUse> {
                 .rev(),
         ),
         ciphers: strings(BTreeSet::from_iter(kinds().map(|kind| &kind.suite))),
-        groups: strings(BTreeSet::from_iter(kinds().map(|kind| &kind.group))),
+        groups: strings(BTreeSet::from_iter(kinds().map(|kind| &kind.key_exchange))),
     })
 }
 

@@ -72,9 +72,9 @@ pub fn collect(evidence: &[HopEvidence], others: &[&Flow]) -> CryptoInventory {
                 let version = format!("TLS {}", kind.negotiated.version);
                 let place = format!("{hop}: negotiated");
                 found.suite(&kind.negotiated.suite, &version, &place, Reported);
-                if kind.negotiated.group != "none" {
+                if kind.negotiated.key_exchange != "none" {
                     found.group(
-                        &kind.negotiated.group,
+                        &kind.negotiated.key_exchange,
                         Strength::Strong,
                         &version,
                         &place,

@@ -132,12 +132,14 @@ pub fn certificates(flows: &[&Flow], now: i64) -> Vec<Fact> {
     let mut facts = Vec::new();
     for leaves in flows.iter().map(|flow| &flow.faulty_leaves) {
         if let Some(leaf) = &leaves.expired {
-            let (serial, end) = (&leaf.serial, certs::date(leaf.not_after));
+            let serial = &leaf.serial;
+            let end = certs::date(leaf.not_after);
             let text = format!("the certificate {serial} was presented after it expired at {end}");
             facts.push(Expiry.observed(Fail, text));
         }
         if let Some(leaf) = &leaves.early {
-            let (serial, start) = (&leaf.serial, certs::date(leaf.not_before));
+            let serial = &leaf.serial;
+            let start = certs::date(leaf.not_before);
             let text =
                 format!("the certificate {serial} was presented before it is valid, from {start}");
             // If it is valid by now, nothing is left to fix, and the capture's clock may be at fault.

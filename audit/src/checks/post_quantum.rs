@@ -65,7 +65,7 @@ pub fn check(
             Source::Reported,
             format!(
                 "the key exchange is not post-quantum: clients use {}",
-                kind.negotiated.group
+                kind.negotiated.key_exchange
             ),
         );
     }

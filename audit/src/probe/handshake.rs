@@ -119,7 +119,7 @@ impl Server {
                 .map(|group| Group::Named(group.name().into()));
             let usual = Negotiated::of(&tls);
             Negotiated {
-                group: group.map_or(usual.group.clone(), |it| it.to_string().into()),
+                key_exchange: group.map_or(usual.key_exchange.clone(), |it| it.to_string().into()),
                 ..usual
             }
         };

@@ -1,4 +1,4 @@
-//! What one worker serves, its limits, and admission under those limits.
+//! What one worker serves, its limits, and the check of each request against them.
 
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
@@ -7,9 +7,9 @@ use clap::ArgAction;
 use clap::builder::BoolishValueParser;
 use service::units;
 
-use super::audience::Audience;
 use super::problem::Problem;
 use super::refusals::Refusals;
+use super::visibility::Visibility;
 use crate::in_flight::InFlight;
 use crate::store::Store;
 
@@ -17,7 +17,7 @@ use crate::store::Store;
 pub struct Api {
     pub store: RefCell<Store>,
     pub limits: Cell<Limits>,
-    pub audience: RefCell<Audience>,
+    pub visibility: RefCell<Visibility>,
     pub refusals: Refusals,
 }
 
@@ -61,11 +61,11 @@ pub struct Limits {
 }
 
 impl Api {
-    pub fn new(store: Store, limits: Limits, audience: Audience) -> Self {
+    pub fn new(store: Store, limits: Limits, visibility: Visibility) -> Self {
         Self {
             store: RefCell::new(store),
             limits: Cell::new(limits),
-            audience: RefCell::new(audience),
+            visibility: RefCell::new(visibility),
             refusals: Refusals::new(Instant::now()),
         }
     }

@@ -49,7 +49,7 @@ impl Body {
         let rest = Box::pin(async move {
             // Lets other requests run, even when the store never has to wait.
             tokio::task::yield_now().await;
-            exchange.start_computing();
+            exchange.start_service_timer();
             let chunk = rest.next(&exchange).await.inspect_err(|error| {
                 tracing::debug!(request = exchange.id, detail = %error, "failed");
                 exchange.body.set(BodyState::Failed);

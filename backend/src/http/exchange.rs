@@ -39,9 +39,9 @@ pub struct Exchange {
     head_bytes: usize,
     /// The head, and the form body or later the query.
     reservation: RefCell<Reservation>,
-    /// The time spent on the answer, without the waits for the client.
-    computed: Cell<Duration>,
-    computing_since: Cell<Option<Instant>>,
+    /// The time spent on the answer, without the waits for the client: `computed_ms` in the log.
+    service_time: Cell<Duration>,
+    timed_since: Cell<Option<Instant>>,
     pub body: Cell<BodyState>,
 }
 
@@ -89,8 +89,8 @@ impl Exchange {
             skus: Cell::new(0),
             head_bytes,
             reservation: RefCell::new(connection.requester.account.reserve(head_bytes)),
-            computed: Cell::default(),
-            computing_since: Cell::new(Some(now)),
+            service_time: Cell::default(),
+            timed_since: Cell::new(Some(now)),
             body: Cell::new(BodyState::Partial),
         })
     }
@@ -111,7 +111,7 @@ impl Exchange {
         METRICS.shed.with_label_values(&[limit]).inc();
         self.in_flight.take();
         self.reserve(0);
-        self.stop_computing();
+        self.stop_service_timer();
     }
 
     pub fn record_query(&self, query: &Query) {
@@ -140,19 +140,20 @@ impl Exchange {
         self.status.set(status.as_u16());
     }
 
-    /// Starts the computed clock from now. It stops when a chunk is produced.
-    pub fn start_computing(&self) {
-        self.computing_since.set(Some(Instant::now()));
+    /// The timer stops when a chunk is produced.
+    pub fn start_service_timer(&self) {
+        self.timed_since.set(Some(Instant::now()));
     }
 
-    fn stop_computing(&self) {
-        if let Some(since) = self.computing_since.take() {
-            self.computed.set(self.computed.get() + since.elapsed());
+    fn stop_service_timer(&self) {
+        if let Some(since) = self.timed_since.take() {
+            self.service_time
+                .set(self.service_time.get() + since.elapsed());
         }
     }
 
     pub fn on_produced(&self, bytes: usize) {
-        self.stop_computing();
+        self.stop_service_timer();
         self.progress().produced += bytes;
     }
 
@@ -175,8 +176,8 @@ impl Drop for Exchange {
             return;
         }
         self.in_flight.take();
-        self.stop_computing();
-        let computed = self.computed.get().as_secs_f64();
+        self.stop_service_timer();
+        let service_time = self.service_time.get().as_secs_f64();
         let delivered = self.started_at.elapsed().as_secs_f64();
         let status = self.status.get();
         let bytes = progress.written;
@@ -188,7 +189,7 @@ impl Drop for Exchange {
         };
         tracing::debug!(request = self.id, status, bytes, cut_by, "finished");
         let metrics = &*METRICS;
-        metrics.computed.observe(computed);
+        metrics.computed.observe(service_time);
         metrics.delivered.observe(delivered);
         metrics.response_bytes.inc_by(bytes as u64);
         match status {
@@ -218,7 +219,7 @@ impl Drop for Exchange {
                 skus = self.skus.get(),
                 bytes,
                 redis_ms = entry.redis_time.get().map(|it| it.as_micros() as f64 / 1e3),
-                computed_ms = (computed * 1e6).round() / 1e3,
+                computed_ms = (service_time * 1e6).round() / 1e3,
                 delivered_ms = (delivered * 1e6).round() / 1e3,
                 cut_by,
                 "request"

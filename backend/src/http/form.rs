@@ -37,8 +37,8 @@ pub async fn read(
         }
     };
     let collected = Box::pin(collecting).await;
-    // The wait for the client's body is not computing time.
-    exchange.start_computing();
+    // The wait for the client's body is not service time.
+    exchange.start_service_timer();
     let Ok(collected) = collected else {
         let detail = format!("the body did not arrive within {limit:?}");
         return Err(Problem::new(StatusCode::REQUEST_TIMEOUT, detail));

@@ -2,7 +2,6 @@
 
 mod accept_encoding;
 mod api;
-mod audience;
 mod body;
 mod chunks;
 mod connection;
@@ -17,7 +16,8 @@ mod refusals;
 mod respond;
 mod route;
 mod state;
+mod visibility;
 
 pub use api::{Api, Limits};
-pub use audience::Audience;
 pub use connection::serve;
+pub use visibility::Visibility;

@@ -1,4 +1,4 @@
-//! Keeps refusals from taking a worker's time from the requests that it has admitted.
+//! Keeps refusals from taking a worker's time from the requests that it serves.
 //!
 //! A refusal costs a read and a write, and a client that retries at once would ask for them without
 //! end. So a refused connection pauses, and those that ignore `Retry-After` share a fixed rate.

@@ -34,7 +34,7 @@ pub async fn respond(
     let route = Route::of(head.uri.path());
 
     let result = match route.check(&head) {
-        _ if api.audience.borrow().is_preflight(route, &head) => {
+        _ if api.visibility.borrow().is_preflight(route, &head) => {
             preflight(&api, route, &head, &exchange)
         }
         Ok(()) if route.is_health_check() => health(&api, route, &exchange),
@@ -48,7 +48,7 @@ pub async fn respond(
     };
 
     set_common_headers(&mut response, head.version, &exchange.connection);
-    (api.audience.borrow()).add_cors_headers(&head.headers, response.headers_mut());
+    (api.visibility.borrow()).add_cors_headers(&head.headers, response.headers_mut());
     if head.method == Method::HEAD {
         omit_body(&mut response, &exchange);
     }
@@ -71,7 +71,7 @@ async fn inventory(
     let query = Query::parse(route.sku(), &[url_params, &body_params])?;
     drop(body_params);
     exchange.record_query(&query);
-    api.audience.borrow().check_view(query.view())?;
+    api.visibility.borrow().check_view(query.view())?;
 
     let requester = &exchange.connection.requester;
     let mut answer = api.store.borrow().answer(query, exchange.id, requester);
@@ -123,7 +123,7 @@ fn preflight(
     exchange: &Exchange,
 ) -> Result<Response<Body>, Problem> {
     let mut response = Response::new(Body::default());
-    *response.headers_mut() = api.audience.borrow().preflight(route, &head.headers)?;
+    *response.headers_mut() = api.visibility.borrow().preflight(route, &head.headers)?;
     *response.status_mut() = StatusCode::NO_CONTENT;
     exchange.omit_body();
     Ok(response)

@@ -70,7 +70,7 @@ pub enum Source {
 
 /// A fault that can end without a change to any file, and is then due for a reload.
 #[derive(Clone)]
-pub enum Deferred {
+pub enum PendingFault {
     OpenForWriting(Arc<Writers>),
     LoginFailed(Arc<Deployment>),
 }
@@ -83,7 +83,7 @@ impl SourceArgs {
         allow_plaintext: bool,
         certs: &mut CertLoader,
         running: Option<Source>,
-    ) -> Result<(Source, Option<Deferred>)> {
+    ) -> Result<(Source, Option<PendingFault>)> {
         match (&self.inventory, self.redis.redis.is_empty()) {
             (None, true) => bail!(
                 "there is no store; add --redis URL, or --inventory FILE to serve a file from memory"
@@ -99,7 +99,7 @@ impl SourceArgs {
                 let (file, writers) = file::load(path, columns, self.allow_shrink, certs, running)?;
                 Ok((
                     Source::Embedded(file),
-                    writers.map(Deferred::OpenForWriting),
+                    writers.map(PendingFault::OpenForWriting),
                 ))
             }
             (None, false) => {
@@ -120,7 +120,7 @@ impl Source {
         self,
         new: Arc<Deployment>,
         certs: &mut CertLoader,
-    ) -> (Self, Option<Deferred>) {
+    ) -> (Self, Option<PendingFault>) {
         let mut changes_trust = false;
         if let Self::Redis(old) = &self {
             if new.has_settings_of(old) {
@@ -147,7 +147,7 @@ impl Source {
         (certs.faults).insert(format!(
             "the new Redis settings fail, and {outcome}: {error:#}"
         ));
-        (source, Some(Deferred::LoginFailed(new)))
+        (source, Some(PendingFault::LoginFailed(new)))
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
@@ -188,7 +188,7 @@ impl Source {
     }
 }
 
-impl Deferred {
+impl PendingFault {
     pub async fn wait_until_usable(&self) {
         loop {
             sleep(RETRY_INTERVAL).await;

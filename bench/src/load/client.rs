@@ -42,7 +42,8 @@ impl TlsClient {
     /// The same client, offering only the version and the key exchange of `session`.
     /// `proxy_key` is that of the proxies which it must reach too.
     pub fn limited_to(&self, session: &Negotiated, proxy_key: KeyType) -> anyhow::Result<Self> {
-        let group = KeyExchange::from_str(&session.group, true).map_err(anyhow::Error::msg)?;
+        let group =
+            KeyExchange::from_str(&session.key_exchange, true).map_err(anyhow::Error::msg)?;
         let mut key_exchange = vec![group];
         let version = if session.version == "1.2" {
             // In TLS 1.2 the list must also hold the curve of an ECDSA certificate.

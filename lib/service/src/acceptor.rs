@@ -11,7 +11,7 @@ use transport::{KeyPairFiles, ServerTls, ServerTlsSettings, TrustWatch};
 
 use crate::access::{Access, AccessArgs, ClientPermit};
 use crate::admission::{Admission, Refusal};
-use crate::client::{Client, ListenerId};
+use crate::client::{Client, ListenerSpec};
 use crate::settings::Loader;
 use crate::telemetry::hops::{self, Direction, HandshakeCounter, Hop, Transport};
 use crate::{fallback, units};
@@ -76,7 +76,7 @@ pub struct ListenArgs {
 /// Admits the clients of a listener that has one certificate, or none.
 #[derive(Debug)]
 pub struct Acceptor {
-    pub id: ListenerId,
+    pub spec: ListenerSpec,
     pub(crate) tls: Option<ServerTls>,
     /// The application protocols, best first.
     pub(crate) alpn: Vec<Vec<u8>>,
@@ -98,7 +98,7 @@ impl Acceptor {
         loader: &mut Loader,
         running: Option<&Self>,
     ) -> Result<Self> {
-        let id = args.id(name)?;
+        let spec = args.spec(name)?;
         let tls_settings = args.tls(name)?;
         let tls = load_tls(&tls_settings, name, loader);
         ensure!(
@@ -107,9 +107,9 @@ impl Acceptor {
              and --allow-plaintext serves without TLS"
         );
         let written = Self {
-            access: Access::new(access, &id, !args.client_ca.is_empty(), name)?,
+            access: Access::new(access, &spec, !args.client_ca.is_empty(), name)?,
             alpn: alpn.iter().map(|name| name.clone().into()).collect(),
-            id,
+            spec,
             tls: None,
             handshake_timeout: args.handshake_timeout,
             tls_settings,
@@ -130,12 +130,12 @@ impl Acceptor {
         let mut tls_settings = previous.tls_settings.clone();
         let mut narrow = || {
             fallback::narrow_tls(tls_settings.as_mut(), self.tls_settings.as_ref(), loader)?;
-            let tls = load_tls(&tls_settings, &self.id.name, loader).ok()?;
+            let tls = load_tls(&tls_settings, &self.spec.name, loader).ok()?;
             Some((tls, self.access.intersection(&previous.access)?))
         };
         let (tls, access) = narrow().unwrap_or_else(|| (previous.tls.clone(), Access::nobody()));
         Self {
-            id: previous.id.clone(),
+            spec: previous.spec.clone(),
             tls,
             access,
             tls_settings,
@@ -171,14 +171,14 @@ impl Acceptor {
     pub fn hop(&self, counter: &HandshakeCounter) -> Hop {
         let transport = match self.tls {
             Some(_) => Transport::Tls,
-            None => Transport::plain_to(&self.id.address),
+            None => Transport::plain_to(&self.spec.address),
         };
         Hop {
-            listener: Some(self.id.name.clone()),
+            listener: Some(self.spec.name.clone()),
             access: Some(self.access.args().clone()),
             policy: self.tls.as_ref().map(hops::Policy::of_server),
-            proxy_protocol: !self.id.trusted_proxies.is_empty(),
-            ..Hop::new(Direction::Inbound, &self.id.address, transport, counter)
+            proxy_protocol: !self.spec.trusted_proxies.is_empty(),
+            ..Hop::new(Direction::Inbound, &self.spec.address, transport, counter)
         }
     }
 }
@@ -218,15 +218,15 @@ impl ListenArgs {
         }))
     }
 
-    pub fn id(&self, name: &str) -> Result<ListenerId> {
+    pub fn spec(&self, name: &str) -> Result<ListenerSpec> {
         let Some(address) = self.listen.clone() else {
             bail!("--listen is missing; give the address to listen on, such as 0.0.0.0:443");
         };
-        Ok(ListenerId {
+        Ok(ListenerSpec {
             socket_mode: self.socket_mode,
             receive_buffer: self.receive_buffer,
             trusted_proxies: self.accept_proxy_protocol.clone(),
-            ..ListenerId::new(name, address)
+            ..ListenerSpec::new(name, address)
         })
     }
 }

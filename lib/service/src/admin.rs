@@ -21,7 +21,7 @@ use transport::{KeyPairFiles, ServerTlsSettings};
 
 use crate::acceptor::Acceptor;
 use crate::access::Access;
-use crate::client::{Client, ListenerId};
+use crate::client::{Client, ListenerSpec};
 use crate::phase::{Phase, phase};
 use crate::process_args::ProcessArgs;
 use crate::reporter::Reporter;
@@ -50,14 +50,14 @@ pub(crate) struct Admin<S> {
     handshakes: HandshakeCounter,
 }
 
-pub(crate) fn listener(args: &ProcessArgs) -> Option<ListenerId> {
+pub(crate) fn listener(args: &ProcessArgs) -> Option<ListenerSpec> {
     args.admin
-        .map(|address| ListenerId::new(NAME, Address::Tcp(address)))
+        .map(|address| ListenerSpec::new(NAME, Address::Tcp(address)))
 }
 
 /// `None` also when its files have a fault, which must harm nothing else.
 pub(crate) fn load_acceptor(args: &ProcessArgs, loader: &mut Loader) -> Result<Option<Acceptor>> {
-    let Some((id, address)) = listener(args).zip(args.admin) else {
+    let Some((spec, address)) = listener(args).zip(args.admin) else {
         return Ok(None);
     };
     let key_pair = KeyPairFiles::new(&args.admin_cert, &args.admin_key, "--admin-", NAME)?;
@@ -90,7 +90,7 @@ pub(crate) fn load_acceptor(args: &ProcessArgs, loader: &mut Loader) -> Result<O
         .transpose()
     {
         Ok(tls) => Ok(Some(Acceptor {
-            id,
+            spec,
             tls,
             alpn: vec![b"http/1.1".into()],
             access: Access::default(),
@@ -133,7 +133,7 @@ impl<S: Server> Admin<S> {
         let Some(acceptor) = self.acceptor.load_full() else {
             return;
         };
-        let checks_host = acceptor.tls.is_none() && acceptor.id.address.is_local();
+        let checks_host = acceptor.tls.is_none() && acceptor.spec.address.is_local();
         let Ok(mut session) = Session::admit(acceptor, &mut client, &self.handshakes).await else {
             return;
         };

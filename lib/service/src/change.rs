@@ -18,12 +18,12 @@ thread_local! {
     };
 }
 
-/// A point among the changes. Take it before looking at what may change.
+/// How many changes have been announced. Take it before looking at what may change.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Seen(u32);
+pub struct Generation(u32);
 
-pub fn seen() -> Seen {
-    Seen(COUNT.load(SeqCst))
+pub fn generation() -> Generation {
+    Generation(COUNT.load(SeqCst))
 }
 
 /// Call this after the change is visible.

@@ -16,7 +16,7 @@ pub(crate) const CONTROL_LISTENER: &str = "(control)";
 
 pub struct Client {
     pub stream: Stream,
-    pub listener: Arc<ListenerId>,
+    pub listener: Arc<ListenerSpec>,
     /// The peer, or the source that a trusted proxy's PROXY header names. A peer on a Unix socket
     /// counts as 127.0.0.1:0.
     pub address: SocketAddr,
@@ -28,7 +28,7 @@ pub struct Client {
 
 /// What a listener needs in order to accept, as configured.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ListenerId {
+pub struct ListenerSpec {
     pub name: String,
     pub address: Address,
     /// The permissions of a Unix socket.
@@ -38,7 +38,7 @@ pub struct ListenerId {
     pub trusted_proxies: Vec<IpNet>,
 }
 
-impl ListenerId {
+impl ListenerSpec {
     pub(crate) fn new(name: &str, address: Address) -> Self {
         Self {
             name: name.to_owned(),

@@ -23,7 +23,8 @@ pub fn set_addresses(name: String, of_name: Vec<String>) {
 
 /// The drained names that have this address.
 pub fn names_of(address: &str) -> Vec<String> {
-    let (names, addresses) = (names(), addresses());
+    let names = names();
+    let addresses = addresses();
     let has_address = |name: &&String| {
         addresses
             .get(*name)

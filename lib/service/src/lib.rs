@@ -31,7 +31,7 @@ mod usage;
 
 pub use acceptor::{Acceptor, ListenArgs};
 pub use admission::{Admission, Refusal};
-pub use client::{Client, ListenerId};
+pub use client::{Client, ListenerSpec};
 pub use phase::{Phase, phase};
 pub use process::{job, local_runtime, run};
 pub use process_args::ProcessArgs;

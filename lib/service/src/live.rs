@@ -16,8 +16,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{spawn_local, yield_now};
 use transport::CertificateDer;
 
-use crate::change::{self, Seen};
-use crate::client::ListenerId;
+use crate::change::{self, Generation};
+use crate::client::ListenerSpec;
 
 /// A worker's other connections run after it has asked this many.
 const BATCH: usize = 64;
@@ -32,13 +32,13 @@ thread_local! {
 /// A connection's place in the list of its thread.
 pub struct Registration {
     key: u32,
-    seen: Seen,
+    generation: Generation,
 }
 
 /// What a connection says of itself.
 pub struct Description {
     pub client: SocketAddr,
-    pub listener: Arc<ListenerId>,
+    pub listener: Arc<ListenerSpec>,
     pub accepted: Instant,
     /// The client's. It is parsed later, off the worker.
     pub certificate: Option<CertificateDer<'static>>,
@@ -82,15 +82,15 @@ struct Survey {
 }
 
 impl Registration {
-    /// `seen` is from before the connection was admitted.
-    pub fn new(seen: Seen) -> Self {
+    /// The first check of the connection must cover every change up to `generation`.
+    pub fn new(generation: Generation) -> Self {
         let entry = Entry {
             serial: NEXT_SERIAL.fetch_add(1, Relaxed),
             waker: None,
             question: None,
         };
         let key = LIST.with_borrow_mut(|list| list.entries.insert(entry)) as u32;
-        Self { key, seen }
+        Self { key, generation }
     }
 
     pub fn id(&self) -> ConnectionId {
@@ -99,8 +99,8 @@ impl Registration {
 
     /// True once for any number of changes. Then check that the connection is still allowed.
     pub fn take_change(&mut self) -> bool {
-        let now = change::seen();
-        std::mem::replace(&mut self.seen, now) != now
+        let now = change::generation();
+        std::mem::replace(&mut self.generation, now) != now
     }
 
     /// Call this each time that the task runs. It is then woken for each change and each question.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::client::{Client, ListenerId};
+use crate::client::{Client, ListenerSpec};
 use crate::settings::Loader;
 use crate::telemetry::hops::Hop;
 
@@ -28,7 +28,7 @@ pub trait Server: Sized + Send + Sync + 'static {
 
     /// Validates everything and changes nothing. `running` is the server, if this is a reload.
     fn load(args: Self::Args, loader: &mut Loader, running: Option<&Self>) -> Result<Self::Config>;
-    fn listeners(config: &Self::Config) -> Vec<ListenerId>;
+    fn listeners(config: &Self::Config) -> Vec<ListenerSpec>;
     async fn start(config: Self::Config) -> Self;
     async fn reload(&self, config: Self::Config);
     /// Completes when a change that the last load had to leave out can be loaded.

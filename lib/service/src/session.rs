@@ -17,14 +17,14 @@ use crate::acceptor::Acceptor;
 use crate::access::{ClientPermit, Denial};
 use crate::admission::Refusal;
 use crate::change;
-use crate::client::{Client, ListenerId};
+use crate::client::{Client, ListenerSpec};
 use crate::live::{Description, Killed, Registration};
 use crate::phase::{Phase, phase};
 use crate::telemetry::hops::HandshakeCounter;
 
 pub struct Session {
     address: SocketAddr,
-    listener: Arc<ListenerId>,
+    listener: Arc<ListenerSpec>,
     accepted: Instant,
     chain: Box<[CertificateDer<'static>]>,
     admitted_by: Weak<Acceptor>,
@@ -67,7 +67,7 @@ impl Session {
             admitted_by: Arc::downgrade(&acceptor),
             trust,
             permit,
-            registration: Registration::new(change::seen()),
+            registration: Registration::new(change::generation()),
             drain_timer: None,
         })
     }

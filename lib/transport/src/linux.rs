@@ -17,8 +17,10 @@ pub(crate) fn send_queue_len(socket: &TcpStream) -> usize {
 #[expect(unsafe_code)]
 pub(crate) fn enable_peek_offset(socket: &TcpStream) -> bool {
     let offset: libc::c_int = 0;
-    let (value, size) = ((&raw const offset).cast(), size_of_val(&offset) as _);
-    let (level, name) = (libc::SOL_SOCKET, libc::SO_PEEK_OFF);
+    let value = (&raw const offset).cast();
+    let size = size_of_val(&offset) as _;
+    let level = libc::SOL_SOCKET;
+    let name = libc::SO_PEEK_OFF;
     // SAFETY: the descriptor is open while `socket` is borrowed, and `value` has `size` bytes.
     unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, size) == 0 }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use service::{ListenerId, Loader};
+use service::{ListenerSpec, Loader};
 use transport::ServerTls;
 
 use super::args::Args;
@@ -25,7 +25,7 @@ pub struct Config {
 }
 
 pub(crate) struct ListenerConfig {
-    pub(crate) id: ListenerId,
+    pub(crate) spec: ListenerSpec,
     pub(crate) handshake_timeout: Duration,
     pub(crate) has_access_log: bool,
     pub(crate) routes: Vec<RouteConfig>,
@@ -75,7 +75,7 @@ fn load_listener(
     running: &RunningRoutes,
     replaced: &mut Vec<Arc<RouteSettings>>,
 ) -> ListenerConfig {
-    let name = &listener.id.name;
+    let name = &listener.spec.name;
     let load = |(server_names, mut settings): (Vec<String>, Arc<RouteSettings>)| {
         let mut mode_config = load_route(&settings, name, loader);
         if let Err(fault) = &mode_config {
@@ -101,7 +101,7 @@ fn load_listener(
     };
     ListenerConfig {
         routes: listener.routes.into_iter().map(load).collect(),
-        id: listener.id,
+        spec: listener.spec,
         handshake_timeout: listener.handshake_timeout,
         has_access_log: args.access_log,
         names: listener.names,

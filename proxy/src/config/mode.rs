@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use certs::Version;
-use service::ListenerId;
+use service::ListenerSpec;
 use transport::ServerTlsSettings;
 
 use super::args::{ListenerArgs, Mode};
@@ -11,7 +11,7 @@ use super::route::ModeConfig;
 /// `owner` names the route.
 pub(super) fn mode_config(
     args: &ListenerArgs,
-    listener: &ListenerId,
+    listener: &ListenerSpec,
     owner: &str,
 ) -> Result<ModeConfig<ServerTlsSettings>> {
     let listen = &args.listen;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use service::access::Access;
-use service::{ListenerId, Loader, Table};
+use service::{ListenerSpec, Loader, Table};
 use tracing::warn;
 
 use super::args::{GroupArgs, ListenerArgs, Mode, TableArgs};
@@ -35,7 +35,7 @@ pub(super) struct Settings {
 }
 
 pub(super) struct ListenerSettings {
-    pub(super) id: ListenerId,
+    pub(super) spec: ListenerSpec,
     pub(super) handshake_timeout: Duration,
     /// Each with its server names, of which the default route has none.
     pub(super) routes: Vec<(Vec<String>, Arc<RouteSettings>)>,
@@ -117,20 +117,20 @@ impl Parser<'_> {
             .as_ref()
             .map(|address| address.to_string())
             .unwrap_or_default();
-        let id = args
+        let spec = args
             .listen
-            .id(name.or(own.name.as_deref()).unwrap_or(&address))?;
+            .spec(name.or(own.name.as_deref()).unwrap_or(&address))?;
 
         let mut routes = Vec::new();
         let groups_before = self.groups.len();
         for route in table.list("route")? {
             routes.push(
-                self.named_route(&route, table, &id)
+                self.named_route(&route, table, &spec)
                     .map_err(|e| within(route.location(), e))?,
             );
         }
         if routes.is_empty() || !own.group.is_empty() || !args.targets.target.is_empty() {
-            routes.push(self.route(&[table], &id, Vec::new())?);
+            routes.push(self.route(&[table], &spec, Vec::new())?);
         }
         let originates = |route: &RouteSettings| route.mode_config.mode() == Mode::Originate;
         ensure!(
@@ -145,7 +145,7 @@ impl Parser<'_> {
         }
         Ok(ListenerSettings {
             names: ServerNames::new(routes.iter().map(|(names, _)| names.as_slice()))?,
-            id,
+            spec,
             handshake_timeout: args.listen.handshake_timeout,
             routes,
         })
@@ -155,7 +155,7 @@ impl Parser<'_> {
         &mut self,
         table: &Table,
         listener: &Table,
-        id: &ListenerId,
+        spec: &ListenerSpec,
     ) -> Result<(Vec<String>, Arc<RouteSettings>)> {
         table.check_keys::<TableKeys>(&[])?;
         if let Some(key) = LISTENER_ONLY.iter().find(|key| table.has(key)) {
@@ -166,22 +166,22 @@ impl Parser<'_> {
             !names.is_empty(),
             "server-name is missing; the listener's own target or group is the default"
         );
-        self.route(&[table, listener], id, names)
+        self.route(&[table, listener], spec, names)
     }
 
     fn route(
         &mut self,
         tables: &[&Table],
-        id: &ListenerId,
+        spec: &ListenerSpec,
         server_names: Vec<String>,
     ) -> Result<(Vec<String>, Arc<RouteSettings>)> {
         let args: ListenerArgs = self.loader.parse(tables)?;
-        let listener = &id.name;
+        let listener = &spec.name;
         let owner = format!(
             "{listener}/{}",
             server_names.first().map_or("", String::as_str)
         );
-        let mode_config = mode_config(&args, id, &owner)?;
+        let mode_config = mode_config(&args, spec, &owner)?;
         // A route cannot help inheriting the certificate that its listener's other routes use.
         let is_own = tables.len() == 1 || tables[0].has("cert");
         match args.mode {
@@ -203,7 +203,7 @@ impl Parser<'_> {
         let own: TableArgs = self.loader.parse_table(tables[0])?;
         let route = RouteSettings {
             location: tables[0].location().to_owned(),
-            access: Access::new(&args.access, id, verifies_clients, scope)?,
+            access: Access::new(&args.access, spec, verifies_clients, scope)?,
             groups: self.groups_of(tables, own_group, args.targets)?,
             mode_config,
             idle_timeout: args.idle_timeout,

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::rc::Rc;
 use std::time::Duration;
 
-use service::change::{self, Seen};
+use service::change::{self, Generation};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
@@ -26,7 +26,7 @@ struct Run<V> {
     result: OnceCell<V>,
     expires: Instant,
     /// Nothing from before a reload is used after it.
-    began: Seen,
+    began: Generation,
 }
 
 impl<K: Eq + Hash, V: Clone> Shared<K, V> {
@@ -47,13 +47,13 @@ impl<K: Eq + Hash, V: Clone> Shared<K, V> {
     fn current_run(&self, key: K, interval: Duration) -> Rc<Run<V>> {
         let now = Instant::now();
         let is_current = |run: &Run<V>| {
-            run.began == change::seen() && (now < run.expires || !run.result.initialized())
+            run.began == change::generation() && (now < run.expires || !run.result.initialized())
         };
         let start = || {
             Rc::new(Run {
                 result: OnceCell::new(),
                 expires: now + interval / SHARED_FRACTION,
-                began: change::seen(),
+                began: change::generation(),
             })
         };
         let mut runs = self.runs.borrow_mut();

@@ -25,7 +25,7 @@ const OFF: usize = usize::MAX;
 pub struct Cache {
     /// Whoever needs both locks takes this one first.
     table: RwLock<Table>,
-    orders: Mutex<Orders>,
+    queue: Mutex<TrackerQueue>,
     pub budget: Arc<CacheBudget>,
     pub recent_reads: Arc<RecentReads>,
     /// The latest fence that has returned, or was lost with every entry.
@@ -38,37 +38,37 @@ pub struct Cache {
 
 /// What the workers have asked of the tracker.
 #[derive(Default)]
-struct Orders {
+struct TrackerQueue {
     /// Wakes the tracker's task. It is `None` while the cache is off.
     tracker: Option<Arc<Notify>>,
     /// The last fence that was given to the tracker.
     sent_fence: FenceId,
-    unsent: Unsent,
+    pending: PendingCommands,
     /// Each worker to wake, and the fence that it waits for.
     waiting: Vec<(FenceId, Arc<Notify>)>,
 }
 
 #[derive(Default)]
-pub struct Unsent {
+pub struct PendingCommands {
     pub fills: Vec<Fill>,
     /// The entry whose key the fence names, if any worker wants one.
     pub fence_key: Option<Arc<Entry>>,
 }
 
-/// The workers' hold on a cache. Its tracker stops when this is dropped.
-pub struct Lease {
+/// The workers' handle to a cache. Its tracker stops when this is dropped.
+pub struct CacheHandle {
     cache: Arc<Cache>,
     _held: oneshot::Sender<()>,
 }
 
-impl Lease {
+impl CacheHandle {
     pub fn new(cache: Arc<Cache>) -> (Arc<Self>, oneshot::Receiver<()>) {
         let (_held, ended) = oneshot::channel();
         (Arc::new(Self { cache, _held }), ended)
     }
 }
 
-impl Deref for Lease {
+impl Deref for CacheHandle {
     type Target = Cache;
 
     fn deref(&self) -> &Cache {
@@ -83,7 +83,7 @@ impl Cache {
         Self {
             recent_reads: table.recent_reads.clone(),
             table: RwLock::new(table),
-            orders: Mutex::default(),
+            queue: Mutex::default(),
             budget,
             returned_fence: AtomicU64::new(0),
             reads_per_fence: AtomicUsize::new(OFF),
@@ -103,9 +103,9 @@ impl Cache {
         self.table.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Orders a fill of each key that has no fresh entry by now. `on_entry` gets each key's entry,
-    /// and whether this call ordered its fill. A fence must be ordered afterwards.
-    pub fn order_fills<T>(
+    /// Requests a fill of each key that has no fresh entry by now. `on_entry` gets each key's entry,
+    /// and whether this call requested its fill. A fence must be requested afterwards.
+    pub fn request_fills<T>(
         &self,
         wanted: impl Iterator<Item = T>,
         key: impl Fn(&T) -> Key,
@@ -113,35 +113,35 @@ impl Cache {
         mut on_entry: impl FnMut(T, Arc<Entry>, bool),
     ) {
         let mut table = self.table_mut();
-        let mut orders = self.orders();
+        let mut queue = self.queue();
         for item in wanted {
             let fill = table.begin_fill(key(&item), now);
             let (Fill::Begun(entry) | Fill::First(entry) | Fill::Refill(entry)) = &fill;
             let is_new = !matches!(fill, Fill::Begun(_));
             on_entry(item, entry.clone(), is_new);
             if is_new {
-                orders.unsent.fills.push(fill);
+                queue.pending.fills.push(fill);
             }
         }
-        if orders.tracker.is_none() {
-            orders.unsent.fills.clear();
+        if queue.tracker.is_none() {
+            queue.pending.fills.clear();
             table.clear();
         }
     }
 
-    /// Orders a fence that has not been sent yet, and wakes `worker` when that has returned.
-    pub fn order_fence(&self, key: &Arc<Entry>, worker: &Arc<Notify>) -> FenceId {
-        let mut orders = self.orders();
-        let Some(tracker) = orders.tracker.clone() else {
+    /// Requests a fence that has not been sent yet, and wakes `worker` when that has returned.
+    pub fn request_fence(&self, key: &Arc<Entry>, worker: &Arc<Notify>) -> FenceId {
+        let mut queue = self.queue();
+        let Some(tracker) = queue.tracker.clone() else {
             // No entry is valid, and every fence so far counts as returned.
             worker.notify_one();
-            return orders.sent_fence;
+            return queue.sent_fence;
         };
-        let fence = orders.sent_fence + 1;
-        orders.waiting.push((fence, worker.clone()));
-        if orders.unsent.fence_key.is_none() {
-            orders.unsent.fence_key = Some(key.clone());
-            drop(orders);
+        let fence = queue.sent_fence + 1;
+        queue.waiting.push((fence, worker.clone()));
+        if queue.pending.fence_key.is_none() {
+            queue.pending.fence_key = Some(key.clone());
+            drop(queue);
             tracker.notify_one();
         }
         fence
@@ -151,8 +151,8 @@ impl Cache {
         self.returned_fence.load(Acquire) >= fence
     }
 
-    fn orders(&self) -> MutexGuard<'_, Orders> {
-        self.orders.lock().unwrap_or_else(PoisonError::into_inner)
+    fn queue(&self) -> MutexGuard<'_, TrackerQueue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -164,7 +164,7 @@ impl Cache {
 
     /// Also call it when the cost of a fence changes.
     pub fn turn_on(&self, tracker: &Arc<Notify>, reads_per_fence: usize) {
-        self.orders().tracker = Some(tracker.clone());
+        self.queue().tracker = Some(tracker.clone());
         self.reads_per_fence.store(reads_per_fence, Relaxed);
     }
 
@@ -172,28 +172,28 @@ impl Cache {
     pub fn turn_off(&self) {
         self.reads_per_fence.store(OFF, Relaxed);
         let mut table = self.table_mut();
-        let mut orders = self.orders();
+        let mut queue = self.queue();
         table.clear();
-        orders.tracker = None;
-        orders.unsent = Unsent::default();
-        orders.sent_fence += 1;
-        self.returned_fence.store(orders.sent_fence, Release);
-        for (_, worker) in orders.waiting.drain(..) {
+        queue.tracker = None;
+        queue.pending = PendingCommands::default();
+        queue.sent_fence += 1;
+        self.returned_fence.store(queue.sent_fence, Release);
+        for (_, worker) in queue.waiting.drain(..) {
             worker.notify_one();
         }
     }
 
-    /// The fills to send, and the number of the fence that follows them if one was ordered.
-    pub fn take_orders(&self) -> (Unsent, FenceId) {
-        let mut orders = self.orders();
-        orders.sent_fence += u64::from(orders.unsent.fence_key.is_some());
-        (take(&mut orders.unsent), orders.sent_fence)
+    /// The fills to send, and the number of the fence that follows them if one was requested.
+    pub fn take_commands(&self) -> (PendingCommands, FenceId) {
+        let mut queue = self.queue();
+        queue.sent_fence += u64::from(queue.pending.fence_key.is_some());
+        (take(&mut queue.pending), queue.sent_fence)
     }
 
     pub fn on_fence_returned(&self, fence: FenceId) {
         self.returned_fence.fetch_max(fence, Release);
         // A woken worker may run at once, and must not find the lock taken.
-        let due: Vec<_> = (self.orders().waiting)
+        let due: Vec<_> = (self.queue().waiting)
             .extract_if(.., |(awaited, _)| *awaited <= fence)
             .collect();
         for (_, worker) in due {

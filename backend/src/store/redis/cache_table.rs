@@ -49,7 +49,7 @@ struct Item {
     entry: Arc<Entry>,
 }
 
-/// The admission filter: a SKU is filled only on its second read. It is a lossy set of the keys that
+/// Decides which SKUs are hot: one is filled only on its second read. It is a lossy set of the keys that
 /// were read in this generation or the one before. Each cell holds 16 bits of a hash, plus the
 /// generation in which it was inserted.
 pub struct RecentReads {
@@ -210,11 +210,11 @@ impl Table {
 
     /// Drops a removed entry, and returns whether it served as many records as it fetched.
     fn evict(&mut self, item: Item) -> bool {
-        let has_paid = item.entry.unused_records() == 0;
-        if !has_paid {
+        let served_all_records = item.entry.unused_records() == 0;
+        if !served_all_records {
             self.back_off(item.hash, item.backoff_until());
         }
-        has_paid
+        served_all_records
     }
 
     fn back_off(&mut self, hash: u64, until: Instant) {

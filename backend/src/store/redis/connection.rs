@@ -14,7 +14,7 @@ use tokio::task::{AbortHandle, spawn_local, yield_now};
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::deployment::Deployment;
-use super::link::{NodeInfo, Protocol};
+use super::link::{NodeInfo, ReplyHandler};
 use crate::metrics::NodeMetrics;
 use crate::store::error::StoreError;
 
@@ -26,18 +26,18 @@ const MAX_YIELDS_BEFORE_FLUSH: usize = 4;
 
 /// Makes a socket that has just logged in ready for its purpose.
 pub trait SetUp: 'static {
-    type Protocol: Protocol;
+    type ReplyHandler: ReplyHandler;
     /// Whether requests depend on it, so that it counts toward readiness and the metrics.
     const SERVES_REQUESTS: bool;
 
-    /// `wake` has the connection's task call [`Protocol::on_wake`], and flush.
+    /// `wake` has the connection's task call [`ReplyHandler::on_wake`], and flush.
     async fn set_up(
         &self,
         socket: &mut dyn Socket,
         address: &Address,
         deployment: &Arc<Deployment>,
         wake: &Arc<Notify>,
-    ) -> Result<Self::Protocol>;
+    ) -> Result<Self::ReplyHandler>;
 }
 
 /// Dropping it stops the task and closes the socket.
@@ -53,7 +53,7 @@ struct Shared<S: SetUp> {
     deployment: Arc<Deployment>,
     metrics: Arc<NodeMetrics>,
     /// `None` while the connection is down.
-    protocol: RefCell<Option<S::Protocol>>,
+    handler: RefCell<Option<S::ReplyHandler>>,
     /// Wakes the task to flush or, while the connection is down, to dial again.
     wake: Arc<Notify>,
     down_since: Cell<Instant>,
@@ -77,7 +77,7 @@ impl<S: SetUp> NodeConnection<S> {
             set_up,
             address,
             deployment,
-            protocol: RefCell::new(None),
+            handler: RefCell::new(None),
             wake: Arc::default(),
             down_since: Cell::new(now),
             last_failed_attempt_at: Cell::new(None),
@@ -94,22 +94,22 @@ impl<S: SetUp> NodeConnection<S> {
 
     /// `None` while the connection is down, which then dials again without waiting out its backoff.
     #[inline]
-    pub fn protocol_or_redial(&self) -> Option<RefMut<'_, S::Protocol>> {
-        let protocol = RefMut::filter_map(self.shared.protocol.borrow_mut(), Option::as_mut).ok();
-        if protocol.is_none() {
+    pub fn handler_or_redial(&self) -> Option<RefMut<'_, S::ReplyHandler>> {
+        let handler = RefMut::filter_map(self.shared.handler.borrow_mut(), Option::as_mut).ok();
+        if handler.is_none() {
             self.shared.wake.notify_one();
         }
-        protocol
+        handler
     }
 
     pub fn is_up(&self) -> bool {
-        self.shared.protocol.borrow().is_some()
+        self.shared.handler.borrow().is_some()
     }
 
     /// Whether it is up, and `test` holds for its node.
     pub fn is_up_and(&self, test: impl FnOnce(&NodeInfo) -> bool) -> bool {
-        let mut protocol = self.shared.protocol.borrow_mut();
-        protocol.as_mut().is_some_and(|it| test(&it.link().node))
+        let mut handler = self.shared.handler.borrow_mut();
+        handler.as_mut().is_some_and(|it| test(&it.link().node))
     }
 
     pub fn has_been_down_for(&self, time: Duration) -> bool {
@@ -186,20 +186,20 @@ impl<S: SetUp> Shared<S> {
             let mut socket = dialer.dial(&self.address).await?;
             let set_up =
                 (self.set_up).set_up(&mut *socket, &self.address, &self.deployment, &self.wake);
-            let mut protocol =
+            let mut handler =
                 (set_up.await).map_err(|error| dialer.record_failure(&self.address, &error))?;
             self.last_read_at.set(Instant::now());
             if S::SERVES_REQUESTS {
                 self.deployment.record_reply(self.last_read_at.get());
                 // A Cluster has answered only once it has given a slot map.
-                if !protocol.link().node.is_cluster {
+                if !handler.link().node.is_cluster {
                     self.deployment.mark_answered();
                 }
                 self.deployment.on_connected(&self.address);
                 self.metrics.connections.inc();
                 tracing::debug!(node = %self.address, "connected to Redis");
             }
-            self.protocol.replace(Some(protocol));
+            self.handler.replace(Some(handler));
             Ok(socket)
         };
         let limit = CONNECT_TIMEOUT.max(self.deployment.timeout);
@@ -209,7 +209,7 @@ impl<S: SetUp> Shared<S> {
     }
 
     fn disconnect(&self) {
-        if self.protocol.take().is_some() && S::SERVES_REQUESTS {
+        if self.handler.take().is_some() && S::SERVES_REQUESTS {
             self.deployment.on_disconnected(&self.address);
             self.metrics.connections.dec();
         }
@@ -249,13 +249,13 @@ impl<S: SetUp> Shared<S> {
             // requests for one uncached SKU.
             let mut queued = 0;
             for _ in 0..MAX_YIELDS_BEFORE_FLUSH {
-                let before = std::mem::replace(&mut queued, self.protocol()?.on_wake());
+                let before = std::mem::replace(&mut queued, self.handler()?.on_wake());
                 if queued <= before {
                     break;
                 }
                 yield_now().await;
             }
-            let commands = self.protocol()?.flush(&mut bytes, Instant::now());
+            let commands = self.handler()?.flush(&mut bytes, Instant::now());
             if commands == 0 {
                 continue;
             }
@@ -276,9 +276,9 @@ impl<S: SetUp> Shared<S> {
             ensure!(read > 0, "it closed the connection");
             let now = Instant::now();
             self.last_read_at.set(now);
-            let used = self.protocol()?.receive(&mut scanner, &read_buf, now)?;
-            let events = std::mem::take(&mut self.protocol()?.link().events);
-            if self.protocol()?.has_backlog() {
+            let used = self.handler()?.receive(&mut scanner, &read_buf, now)?;
+            let events = std::mem::take(&mut self.handler()?.link().events);
+            if self.handler()?.has_backlog() {
                 self.wake.notify_one();
             }
             read_buf.drain(..used);
@@ -303,12 +303,12 @@ impl<S: SetUp> Shared<S> {
             if S::SERVES_REQUESTS {
                 self.deployment.record_reply(self.last_read_at.get());
             }
-            self.protocol()?.on_tick(now);
+            self.handler()?.on_tick(now);
             if let Some(sent_at) = self.heartbeat_sent_at.get() {
                 let silent_since = sent_at.max(self.last_read_at.get());
                 ensure!(now < silent_since + limit, TimedOut(limit));
             } else {
-                self.protocol()?.link().heartbeat();
+                self.handler()?.link().heartbeat();
                 self.heartbeat_sent_at.set(Some(Instant::now()));
                 self.wake.notify_one();
             }
@@ -323,15 +323,15 @@ impl<S: SetUp> Shared<S> {
             round_trips[0] = now - sent_at;
             self.round_trips.set(round_trips);
             self.metrics.round_trip.set(round_trips[0].as_secs_f64());
-            let mut protocol = self.protocol()?;
-            let min = &mut protocol.link().min_round_trip;
+            let mut handler = self.handler()?;
+            let min = &mut handler.link().min_round_trip;
             *min = Some(min.map_or(round_trips[0], |min| min.min(round_trips[0])));
         }
         Ok(())
     }
 
-    fn protocol(&self) -> Result<RefMut<'_, S::Protocol>> {
-        let protocol = RefMut::filter_map(self.protocol.borrow_mut(), Option::as_mut);
-        protocol.ok().context("the connection was closed")
+    fn handler(&self) -> Result<RefMut<'_, S::ReplyHandler>> {
+        let handler = RefMut::filter_map(self.handler.borrow_mut(), Option::as_mut);
+        handler.ok().context("the connection was closed")
     }
 }

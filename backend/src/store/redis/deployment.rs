@@ -15,7 +15,7 @@ use service::hops::Hop;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::cache::{Cache, Lease};
+use super::cache::{Cache, CacheHandle};
 use super::cache_entry::CacheBudget;
 use super::commands::PROBE;
 
@@ -41,7 +41,7 @@ pub struct Deployment {
     /// `None` when the cache is off.
     pub cache_budget: Option<Arc<CacheBudget>>,
     /// Weak, so that a node's cache ends with the last worker's connection to it.
-    caches: Mutex<HashMap<Address, Weak<Lease>>>,
+    caches: Mutex<HashMap<Address, Weak<CacheHandle>>>,
     workers: AtomicUsize,
     pub topology: watch::Sender<Arc<Topology>>,
     refresh_requested: Arc<Notify>,
@@ -134,22 +134,22 @@ impl Deployment {
     }
 
     /// The node's cache, unless caching is off. `track` gets one that is new, with what completes
-    /// when its last lease has ended.
-    pub fn lease_cache(
+    /// when its last handle is dropped.
+    pub fn cache_handle(
         &self,
         node: &Address,
         track: impl FnOnce(Arc<Cache>, oneshot::Receiver<()>),
-    ) -> Option<Arc<Lease>> {
+    ) -> Option<Arc<CacheHandle>> {
         let budget = self.cache_budget.as_ref()?;
         let mut caches = lock(&self.caches);
         caches.retain(|_, cache| cache.strong_count() > 0);
         let existing = caches.get(node).and_then(Weak::upgrade);
         Some(existing.unwrap_or_else(|| {
             let cache = Arc::new(Cache::new(budget.clone(), Instant::now()));
-            let (lease, ended) = Lease::new(cache.clone());
-            caches.insert(node.clone(), Arc::downgrade(&lease));
+            let (handle, ended) = CacheHandle::new(cache.clone());
+            caches.insert(node.clone(), Arc::downgrade(&handle));
             track(cache, ended);
-            lease
+            handle
         }))
     }
 

@@ -82,7 +82,7 @@ impl Fetch {
         let deferred = self.take_deferred(0, size.min(MAX_BATCH_SKUS));
         self.earlier_deferred = self.request.buffer().deferred.len();
         if !deferred.is_empty() {
-            return self.send_round(router, deferred.into_iter(), estimate, Priority::Waiting);
+            return self.send_round(router, deferred.into_iter(), estimate, Priority::New);
         }
         let size = match self.next_sku {
             0 => size.min(MAX_FIRST_BATCH_SKUS),
@@ -90,7 +90,7 @@ impl Fetch {
         };
         let skus = self.next_sku..query.sku_count().min(self.next_sku + size as SkuIndex);
         self.next_sku = skus.end;
-        self.send_round(router, skus, estimate, Priority::Waiting)
+        self.send_round(router, skus, estimate, Priority::New)
     }
 
     /// After a sample, sends as many of the deferred SKUs as fit into the chunk, if any do.
@@ -129,7 +129,7 @@ impl Fetch {
         let shards = router.shards();
         for sku in skus {
             let shard = shards.of(request.query.sku(sku));
-            match shard.and_then(|shard| shard.choose_reader().protocol_or_redial()) {
+            match shard.and_then(|shard| shard.choose_reader().handler_or_redial()) {
                 Some(mut pipeline) => pipeline.read(request, sku, priority)?,
                 None => request.buffer().retries.push((sku, Retry::Reroute)),
             }
@@ -178,7 +178,7 @@ impl Fetch {
                 router.deployment.request_topology_refresh();
                 return Err(StoreError::Unavailable);
             };
-            match connection.protocol_or_redial() {
+            match connection.handler_or_redial() {
                 Some(_) if has_timed_out => return Err(StoreError::Unavailable),
                 Some(mut pipeline) => pipeline.retry(request, sku, &retry),
                 None if has_timed_out || connection.should_fail_fast(started_at) => {

@@ -14,7 +14,7 @@ pub const UNEXPECTED_REPLY: &str = "it sent a reply that fits no command";
 const DEMOTED: &str = "it is no longer a primary";
 
 /// What a connection is for: a worker's `Pipeline`, or a cache's `Tracker`.
-pub trait Protocol {
+pub trait ReplyHandler {
     /// What it remembers of a command until the reply.
     type Command;
 

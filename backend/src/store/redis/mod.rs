@@ -2,7 +2,7 @@
 //!
 //! A request's [`Fetch`] asks its worker's [`Router`] for the `NodeConnection` of each SKU, and
 //! queues a read on that connection's `Pipeline`. The connection's task sends the reads of all
-//! requests together, as many as its `Queue` admits, and puts each reply into its request's `ReplyBuffer`, which wakes the `Fetch`.
+//! requests together, as many as its `Queue` allows, and puts each reply into its request's `ReplyBuffer`, which wakes the `Fetch`.
 //! All workers share one [`Deployment`], and for each node one `Cache`, which a `Tracker` fills
 //! over a connection of its own.
 

@@ -11,10 +11,10 @@ use everyhop_redis::{Address, Scanner};
 use fastrand::Rng;
 use inventory::format::split_key;
 
-use super::cache::{Cache, Lease};
+use super::cache::{Cache, CacheHandle};
 use super::cache_entry::CacheBudget;
 use super::cache_table::MAX_AGE;
-use super::link::{NodeInfo, Protocol};
+use super::link::{NodeInfo, ReplyHandler};
 use super::pipeline::Pipeline;
 use super::queue::Priority;
 use super::request::{PendingRequest, Retry};
@@ -186,7 +186,7 @@ impl Redis {
 }
 
 impl Socket {
-    fn flush(&mut self, from: &mut impl Protocol, now: Instant) {
+    fn flush(&mut self, from: &mut impl ReplyHandler, now: Instant) {
         let mut written = Vec::new();
         from.flush(&mut written, now);
         let mut bytes = &written[..];
@@ -198,7 +198,7 @@ impl Socket {
         }
     }
 
-    fn deliver(&mut self, bytes: usize, to: &mut impl Protocol, now: Instant) {
+    fn deliver(&mut self, bytes: usize, to: &mut impl ReplyHandler, now: Instant) {
         self.input
             .extend(self.output.drain(..bytes.min(self.output.len())));
         let used = to.receive(&mut self.scanner, &self.input, now).unwrap();
@@ -216,7 +216,7 @@ fn begin_request(rng: &mut Rng, redis: &Redis, pipeline: &mut Pipeline, now: Ins
     let request = PendingRequest::new(0, query, &Requester::new());
     request.allowance.begin_round(1, Some(100));
     request.buffer().begin_round();
-    pipeline.read(&request, 0, Priority::Waiting).unwrap();
+    pipeline.read(&request, 0, Priority::New).unwrap();
     let due = redis.keys[sku].due.iter().filter(|(_, due)| *due <= now);
     (request, due.map(|(version, _)| *version).max().unwrap_or(0))
 }
@@ -267,12 +267,12 @@ fn run(seed: u64) -> usize {
     };
     let budget = Arc::new(CacheBudget::new(1 << 20));
     let cache = Arc::new(Cache::new(budget.clone(), now));
-    let (lease, _) = Lease::new(cache.clone());
+    let (handle, _) = CacheHandle::new(cache.clone());
     let timeout = Duration::from_secs(3600);
     let connect = |now| {
         Pipeline::new(
             node.clone(),
-            Some(lease.clone()),
+            Some(handle.clone()),
             Arc::default(),
             timeout,
             now,

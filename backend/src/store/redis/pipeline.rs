@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use super::cache::{Cache, FenceId, Lease};
+use super::cache::{Cache, CacheHandle, FenceId};
 use super::cache_entry::Entry;
 use super::cache_table::{Lookup, Table};
 use super::commands;
 use super::link::{Link, NodeInfo};
 use super::queue::{Priority, Queue};
-use super::read::{Path, Read, Width};
+use super::read::{Read, ReadMode, Width};
 use super::records::Records;
 use super::request::{PendingRequest, Retry, Stage};
 use super::wide_skus::{WIDE_BYTES, WideSkus};
@@ -31,7 +31,7 @@ const COMMAND_BYTES: usize = 256;
 
 pub struct Pipeline {
     pub link: Link<Command>,
-    pub cache: Option<Arc<Lease>>,
+    pub cache: Option<Arc<CacheHandle>>,
     /// Wakes this connection's task when a fence has returned.
     wake: Arc<Notify>,
     pub wide_skus: WideSkus,
@@ -55,7 +55,7 @@ pub enum Command {
 impl Pipeline {
     pub fn new(
         node: NodeInfo,
-        cache: Option<Arc<Lease>>,
+        cache: Option<Arc<CacheHandle>>,
         wake: Arc<Notify>,
         timeout: Duration,
         now: Instant,
@@ -86,10 +86,14 @@ impl Pipeline {
         sku: SkuIndex,
         priority: Priority,
     ) -> Result<(), StoreError> {
-        let read = self.new_read(request, sku, Path::Cached);
+        let read = self.new_read(request, sku, ReadMode::Cached);
         let queue = &self.queues[read.width as usize];
-        let is_new = priority == Priority::Waiting && request.stage.get() == Stage::Refusable;
-        if queue.has_backlog() && is_new && starts_turn(queue, &read, priority) && !queue.admits() {
+        let is_new = priority == Priority::New && request.stage.get() == Stage::Refusable;
+        if queue.has_backlog()
+            && is_new
+            && starts_turn(queue, &read, priority)
+            && !queue.can_serve_in_time()
+        {
             return Err(StoreError::Overloaded);
         }
         self.enqueue(read, priority);
@@ -98,11 +102,11 @@ impl Pipeline {
 
     /// Reads a SKU again, without the cache.
     pub fn retry(&mut self, request: &Rc<PendingRequest>, sku: SkuIndex, retry: &Retry) {
-        let path = match retry {
-            Retry::Ask(_) => Path::Asking,
-            _ => Path::Direct,
+        let mode = match retry {
+            Retry::Ask(_) => ReadMode::Asking,
+            _ => ReadMode::Direct,
         };
-        self.enqueue(self.new_read(request, sku, path), Priority::Resumed);
+        self.enqueue(self.new_read(request, sku, mode), Priority::Resumed);
     }
 
     /// Call it when a read that was sent has its reply or its fence.
@@ -111,7 +115,7 @@ impl Pipeline {
         self.queues[read.width as usize].on_delivered(read.cost as usize + COMMAND_BYTES);
     }
 
-    /// Sends the reads that the windows admit, and orders one fence for those that use the cache.
+    /// Sends the reads that fit in the windows, and requests one fence for those that use the cache.
     pub fn send_queued(&mut self, now: Instant) {
         let already_awaiting = self.awaiting_fence.len();
         let cache = self.cache.clone();
@@ -129,16 +133,16 @@ impl Pipeline {
             return;
         };
         if !self.to_fill.is_empty() {
-            self.order_fills(&cache, now);
+            self.request_fills(&cache, now);
         }
         if let Some((_, entry)) = self.awaiting_fence.get(already_awaiting) {
-            let fence = cache.order_fence(entry, &self.wake);
+            let fence = cache.request_fence(entry, &self.wake);
             (self.fences).push_back((fence, self.awaiting_fence.len() - already_awaiting));
         }
     }
 
     #[inline]
-    fn new_read(&self, request: &Rc<PendingRequest>, sku: SkuIndex, path: Path) -> Read {
+    fn new_read(&self, request: &Rc<PendingRequest>, sku: SkuIndex, mode: ReadMode) -> Read {
         let query = &request.query;
         let key = || (query.sku(sku), query.view());
         let is_wide = request.allowance.bytes_per_sku() >= Some(WIDE_BYTES)
@@ -146,7 +150,7 @@ impl Pipeline {
         Read {
             request: request.clone(),
             sku,
-            path,
+            mode,
             width: if is_wide { Width::Wide } else { Width::Narrow },
             is_sample: false,
             cost: 0,
@@ -181,7 +185,7 @@ impl Pipeline {
             match table {
                 _ if read.request.stage.get() == Stage::Abandoned => {}
                 _ if read.request.allowance.is_spent() => read.defer(),
-                Some(table) if read.path == Path::Cached => {
+                Some(table) if read.mode == ReadMode::Cached => {
                     self.send(table.lookup(found, read.key(), now), read)
                 }
                 _ => self.send(Lookup::Cold, read),
@@ -189,7 +193,7 @@ impl Pipeline {
         }
     }
 
-    /// Uses the cache's entry, orders a fill, reads directly, or defers the read.
+    /// Uses the cache's entry, requests a fill, reads directly, or defers the read.
     #[inline]
     fn send(&mut self, mut lookup: Lookup, mut read: Read) {
         let PendingRequest {
@@ -244,7 +248,7 @@ impl Pipeline {
             _ if is_filtered => estimate,
             Lookup::Fresh(entry) => {
                 let bytes = entry.records().map(Records::heap_bytes);
-                // Its fill has been ordered, and costs Redis nothing more.
+                // Its fill has been requested, and costs Redis nothing more.
                 bytes.or_else(wide).or(estimate).or(Some(0))
             }
             Lookup::Cold => wide().or(estimate),
@@ -255,7 +259,7 @@ impl Pipeline {
         let request = read.request.clone();
         let sku = read.sku;
         let node = &self.link.node.address;
-        if read.path == Path::Cached && self.cache.as_ref().is_some_and(|cache| cache.is_on()) {
+        if read.mode == ReadMode::Cached && self.cache.as_ref().is_some_and(|cache| cache.is_on()) {
             read.log(node, "cache miss");
             METRICS.cache_misses.inc();
         }
@@ -263,22 +267,22 @@ impl Pipeline {
             true => read.log(node, "sending HMGET"),
             false => read.log(node, "sending HVALS"),
         }
-        if read.path == Path::Asking {
+        if read.mode == ReadMode::Asking {
             (self.link.push(Command::Asking)).extend_from_slice(commands::ASKING);
         }
         commands::read(self.link.push(Command::Direct(read)), &request.query, sku);
     }
 
-    fn order_fills(&mut self, cache: &Cache, now: Instant) {
+    fn request_fills(&mut self, cache: &Cache, now: Instant) {
         let node = &self.link.node.address;
-        cache.order_fills(
+        cache.request_fills(
             self.to_fill.drain(..),
             Read::key,
             now,
             |mut read, entry, is_new| {
                 if is_new {
                     read.log(node, "cache miss; sending HGETALL to fill it");
-                    read.path = Path::Filling;
+                    read.mode = ReadMode::Filling;
                 } else {
                     read.log(node, "cache entry found; waiting for a fence");
                     entry.count_served(&read.request.query);

@@ -1,4 +1,4 @@
-//! Admission by time: the work that waits for a node, and how much of it may be in flight. It does
+//! Load shedding by time: the work that waits for a node, and how much of it may be in flight. It does
 //! no I/O.
 //!
 //! Only a *window* of bytes is in flight, so a backlog stays here, where it can be cancelled, and not
@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 const MIN_WINDOW: usize = 128 << 10;
 /// With no backlog for this long, the measured rates are out of date.
 const RATE_LIFETIME: Duration = Duration::from_secs(1);
-/// The highest of this many samples counts, so a pause of Redis or of this process is no overload.
-const SAMPLES: usize = 3;
+/// The highest of this many measurements counts, so a pause of Redis or of this process is no overload.
+const MEASUREMENTS: usize = 3;
 
 pub struct Queue<T> {
     timeout: Duration,
@@ -29,25 +29,25 @@ pub struct Queue<T> {
     /// When the last flush ended, if it left anything behind.
     backlog_at: Option<Instant>,
     has_popped: bool,
-    /// Whether the latest turn counts in the sample, if any of it is sent. Turns that are dropped
+    /// Whether the latest turn counts in the measurement, if any of it is sent. Turns that are dropped
     /// must not, or the rate would rise with the load.
     is_turn_uncounted: bool,
-    sample: Sample,
-    /// Newest first, and at most [`SAMPLES`].
+    measurement: RateMeasurement,
+    /// Newest first, and at most [`MEASUREMENTS`].
     rates: VecDeque<Rate>,
     rated_at: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Priority {
-    Waiting,
+    New,
     /// The rest of a batch that has had a turn. It goes ahead of those that have not.
     Resumed,
 }
 
 /// What was delivered while there was a backlog.
 #[derive(Default)]
-struct Sample {
+struct RateMeasurement {
     time: Duration,
     turns: usize,
     bytes: usize,
@@ -73,15 +73,15 @@ impl<T> Queue<T> {
             backlog_at: None,
             has_popped: false,
             is_turn_uncounted: false,
-            sample: Sample::default(),
+            measurement: RateMeasurement::default(),
             rates: VecDeque::new(),
             rated_at: now,
         }
     }
 
     /// Whether a new request would be sent within 30% of the timeout. The rest is left for
-    /// its time in flight, a second round and its answer. A burst is admitted until there is a rate.
-    pub fn admits(&self) -> bool {
+    /// its time in flight, a second round and its answer. A burst is accepted until there is a rate.
+    pub fn can_serve_in_time(&self) -> bool {
         let max_wait = self.timeout.as_secs_f64() * 0.3;
         let rate = self.backlog_at.and_then(|_| self.rate());
         rate.is_none_or(|rate| self.waiting_turns as f64 <= rate.turns * max_wait)
@@ -112,7 +112,7 @@ impl<T> Queue<T> {
 
     pub fn last(&self, priority: Priority) -> Option<&T> {
         let last = match priority {
-            Priority::Waiting => self.waiting.back(),
+            Priority::New => self.waiting.back(),
             Priority::Resumed => self.resumed.back(),
         };
         last.map(|(item, _)| item)
@@ -121,7 +121,7 @@ impl<T> Queue<T> {
     #[inline]
     pub fn push(&mut self, item: T, priority: Priority, starts_turn: bool) {
         match priority {
-            Priority::Waiting => {
+            Priority::New => {
                 self.waiting_turns += usize::from(starts_turn);
                 self.waiting.push_back((item, starts_turn));
             }
@@ -150,13 +150,13 @@ impl<T> Queue<T> {
 
     pub fn on_sent(&mut self, bytes: usize) {
         self.in_flight += bytes;
-        self.sample.turns += usize::from(std::mem::take(&mut self.is_turn_uncounted));
+        self.measurement.turns += usize::from(std::mem::take(&mut self.is_turn_uncounted));
     }
 
     pub fn on_delivered(&mut self, bytes: usize) {
         self.in_flight -= bytes;
         if self.backlog_at.is_some() {
-            self.sample.bytes += bytes;
+            self.measurement.bytes += bytes;
         }
     }
 
@@ -170,13 +170,13 @@ impl<T> Queue<T> {
             }
             return;
         };
-        self.sample.time += now - since;
-        let standing = self.timeout / 10;
-        if !has_popped || self.sample.time < standing.max(2 * round_trip) {
+        self.measurement.time += now - since;
+        let target_delay = self.timeout / 10;
+        if !has_popped || self.measurement.time < target_delay.max(2 * round_trip) {
             return;
         }
-        let Sample { time, turns, bytes } = std::mem::take(&mut self.sample);
-        self.rates.truncate(SAMPLES - 1);
+        let RateMeasurement { time, turns, bytes } = std::mem::take(&mut self.measurement);
+        self.rates.truncate(MEASUREMENTS - 1);
         self.rates.push_front(Rate {
             turns: turns as f64 / time.as_secs_f64(),
             bytes: bytes as f64 / time.as_secs_f64(),
@@ -185,7 +185,7 @@ impl<T> Queue<T> {
         if let Some(rate) = self.rate() {
             let bytes_in = |time: Duration| (rate.bytes * time.as_secs_f64()) as usize;
             self.window =
-                bytes_in(round_trip) + bytes_in(standing).clamp(MIN_WINDOW, self.max_window);
+                bytes_in(round_trip) + bytes_in(target_delay).clamp(MIN_WINDOW, self.max_window);
         }
     }
 
@@ -194,13 +194,13 @@ impl<T> Queue<T> {
             turns: one.turns.max(other.turns),
             bytes: one.bytes.max(other.bytes),
         });
-        highest.filter(|_| self.rates.len() == SAMPLES)
+        highest.filter(|_| self.rates.len() == MEASUREMENTS)
     }
 
     fn forget_rates(&mut self, now: Instant) {
         self.rates.clear();
         self.rated_at = now;
-        self.sample = Sample::default();
+        self.measurement = RateMeasurement::default();
         self.window = self.max_window;
         self.waiting.shrink_to(4096);
         self.resumed.shrink_to(4096);
@@ -244,8 +244,8 @@ mod tests {
             let due = |rate: usize| rate * (ms + 1) / 1000 - rate * ms / 1000;
             let counts = |arrived| usize::from((3000..6000).contains(&arrived));
             for _ in 0..due(load.offered) {
-                match queue.admits() {
-                    true => queue.push(ms, Priority::Waiting, true),
+                match queue.can_serve_in_time() {
+                    true => queue.push(ms, Priority::New, true),
                     false => outcome.refused += counts(ms),
                 }
             }

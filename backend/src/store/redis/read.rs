@@ -12,7 +12,7 @@ use crate::store::error::StoreError;
 pub struct Read {
     pub request: Rc<PendingRequest>,
     pub sku: SkuIndex,
-    pub path: Path,
+    pub mode: ReadMode,
     pub width: Width,
     /// Whether it was sent though its size was unknown.
     pub is_sample: bool,
@@ -21,10 +21,10 @@ pub struct Read {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Path {
+pub enum ReadMode {
     /// Through the cache, if there is one.
     Cached,
-    /// It has ordered a fill, whose records serve it even if they cannot be kept.
+    /// It has requested a fill, whose records serve it even if they cannot be kept.
     Filling,
     Direct,
     /// Direct, after `ASKING`.

@@ -7,10 +7,10 @@ use anyhow::{Result, bail};
 use everyhop_redis::{ErrorKind, Reply};
 
 use super::cache_entry::Entry;
-use super::link::{Link, Protocol, UNEXPECTED_REPLY};
+use super::link::{Link, ReplyHandler, UNEXPECTED_REPLY};
 use super::pipeline::{Command, Pipeline};
 use super::queue::Queue;
-use super::read::{Path, Read};
+use super::read::{Read, ReadMode};
 use super::records::is_record;
 use super::request::Retry;
 use crate::metrics::METRICS;
@@ -18,7 +18,7 @@ use crate::store::error::StoreError;
 
 const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(1);
 
-impl Protocol for Pipeline {
+impl ReplyHandler for Pipeline {
     type Command = Command;
 
     fn link(&mut self) -> &mut Link<Command> {
@@ -147,13 +147,13 @@ impl Pipeline {
     #[inline]
     fn use_entry(&mut self, read: &Read, entry: Arc<Entry>) -> bool {
         let node = &self.link.node.address;
-        if read.path != Path::Filling && entry.is_valid() {
+        if read.mode != ReadMode::Filling && entry.is_valid() {
             read.log(node, "fence returned; cache hit");
             read.request.buffer().push_hit(entry, read.cost as usize);
             return true;
         }
-        // A fill that this read ordered is newer than its request, whatever has happened since.
-        let Some(records) = entry.records().filter(|_| read.path == Path::Filling) else {
+        // A fill that this read requested is newer than its request, whatever has happened since.
+        let Some(records) = entry.records().filter(|_| read.mode == ReadMode::Filling) else {
             read.log(node, "fence returned; entry invalidated");
             read.retry(Retry::Reroute);
             return false;

@@ -55,7 +55,8 @@ pub enum Retry {
     Ask(Address),
 }
 
-/// Each outstanding read ends in exactly one of `records`, `hits`, `retries`, `deferred` and `error`.
+/// Unless the request is abandoned, each outstanding read ends in exactly one of `records`, `hits`,
+/// `retries`, `deferred` and `error`.
 pub struct ReplyBuffer {
     pub outstanding: usize,
     /// Comma-prefixed, from Redis's replies.
@@ -115,7 +116,7 @@ impl PendingRequest {
         if age >= timeout {
             buffer.error = Some(StoreError::Timeout);
             buffer.wake();
-        } else if age >= PARTIAL_BATCH_DELAY && buffer.has_news() {
+        } else if age >= PARTIAL_BATCH_DELAY && buffer.has_new_records() {
             buffer.is_overdue = true;
             buffer.wake();
         }
@@ -274,7 +275,7 @@ impl ReplyBuffer {
     }
 
     /// Whether this round has brought anything. A sample alone is not worth a chunk.
-    fn has_news(&self) -> bool {
+    fn has_new_records(&self) -> bool {
         self.has_records() && self.arrived_skus() > self.earlier_skus
     }
 

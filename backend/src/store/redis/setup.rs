@@ -40,7 +40,7 @@ enum Role {
 }
 
 impl SetUp for ForReads {
-    type Protocol = Pipeline;
+    type ReplyHandler = Pipeline;
     const SERVES_REQUESTS: bool = true;
 
     async fn set_up(
@@ -51,7 +51,7 @@ impl SetUp for ForReads {
         wake: &Arc<Notify>,
     ) -> Result<Pipeline> {
         let (node, _) = identify(socket, address, deployment).await?;
-        let cache = deployment.lease_cache(address, |cache, ended| {
+        let cache = deployment.cache_handle(address, |cache, ended| {
             start_tracker(cache, ended, address.clone(), deployment.clone());
         });
         if let Some(cache) = &cache {
@@ -68,7 +68,7 @@ impl SetUp for ForReads {
 }
 
 impl SetUp for ForTracking {
-    type Protocol = Tracker;
+    type ReplyHandler = Tracker;
     const SERVES_REQUESTS: bool = false;
 
     async fn set_up(

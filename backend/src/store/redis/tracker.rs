@@ -13,7 +13,7 @@ use super::cache::{Cache, FenceId};
 use super::cache_entry::Entry;
 use super::cache_table::Fill;
 use super::commands;
-use super::link::{Link, NodeInfo, Protocol, UNEXPECTED_REPLY};
+use super::link::{Link, NodeInfo, ReplyHandler, UNEXPECTED_REPLY};
 use super::records::{Records, is_record};
 use crate::metrics::METRICS;
 
@@ -127,7 +127,7 @@ impl Tracker {
     }
 }
 
-impl Protocol for Tracker {
+impl ReplyHandler for Tracker {
     type Command = Command;
 
     fn link(&mut self) -> &mut Link<Command> {
@@ -135,11 +135,11 @@ impl Protocol for Tracker {
     }
 
     fn prepare_flush(&mut self, _now: Instant) {
-        let (orders, fence) = self.cache.take_orders();
-        for fill in orders.fills {
+        let (pending, fence) = self.cache.take_commands();
+        for fill in pending.fills {
             self.send_fill(fill);
         }
-        if let Some(entry) = orders.fence_key {
+        if let Some(entry) = pending.fence_key {
             // The slot map shows a slot that has moved. A key makes a Redis proxy pass the fence on.
             let is_cluster = self.link.node.is_cluster;
             let out = self.link.push(Command::Fence(fence));

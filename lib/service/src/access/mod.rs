@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use transport::CertificateDer;
 use transport::net::Address;
 
-use crate::client::ListenerId;
+use crate::client::ListenerSpec;
 use crate::fairness::Source;
 use crate::units;
 pub use denial::Denial;
@@ -89,7 +89,7 @@ impl Access {
     /// `verifies_clients` says whether the listener or route requires a client certificate.
     pub fn new(
         args: &AccessArgs,
-        listener: &ListenerId,
+        listener: &ListenerSpec,
         verifies_clients: bool,
         scope: &str,
     ) -> Result<Self> {

@@ -9,7 +9,7 @@ use tokio::task::spawn_local;
 use transport::net::Address;
 
 use super::listeners::{Bound, Listeners};
-use crate::client::{CONTROL_LISTENER, ListenerId};
+use crate::client::{CONTROL_LISTENER, ListenerSpec};
 use crate::control::handover_path;
 use crate::control::server::{Control, Via};
 use crate::server::Server;
@@ -26,9 +26,9 @@ impl<S: Server> Handover<S> {
     pub(super) fn begin(control: &Arc<Control<S>>, path: Option<&Path>) -> Self {
         control.is_replacing.store(true, SeqCst);
         let mut path = path.map(|path| handover_path(path, std::process::id()));
-        let id = (path.clone()).map(|it| ListenerId::new(CONTROL_LISTENER, Address::Unix(it)));
+        let spec = (path.clone()).map(|it| ListenerSpec::new(CONTROL_LISTENER, Address::Unix(it)));
         let mut listener = Listeners::default();
-        match listener.bind(id.as_slice(), Vec::new()) {
+        match listener.bind(spec.as_slice(), Vec::new()) {
             Ok(bound) => (bound.into_iter())
                 .for_each(|it| open_control(&mut listener, it, control, Via::HandoverSocket)),
             Err(fault) => {

@@ -13,7 +13,7 @@ use super::load::{refresh_trust, until_due};
 use super::workers;
 use crate::acceptor::Acceptor;
 use crate::admin::{self, Admin};
-use crate::client::{Client, ListenerId};
+use crate::client::{Client, ListenerSpec};
 use crate::process_args::ProcessArgs;
 use crate::reporter::Reporter;
 use crate::server::Server;
@@ -91,7 +91,7 @@ impl<T: Args + 'static> Job<T> {
         };
         metrics::start(self.role);
         let mut listeners = Listeners::default();
-        let bound = listeners.bind(std::slice::from_ref(&acceptor.id), Vec::new())?;
+        let bound = listeners.bind(std::slice::from_ref(&acceptor.spec), Vec::new())?;
         let reporter = Arc::new(Reporter::new(Arc::new(AsServer(status))));
         let admin = Arc::new(Admin::new(reporter.clone()));
         admin.acceptor.store(Some(acceptor.into()));
@@ -173,7 +173,7 @@ impl<S: Status> Server for AsServer<S> {
         bail!("a job is not loaded as a server")
     }
 
-    fn listeners(_: &Self) -> Vec<ListenerId> {
+    fn listeners(_: &Self) -> Vec<ListenerSpec> {
         Vec::new()
     }
 

@@ -19,7 +19,7 @@ use tracing::{error, info};
 use transport::Stream;
 use transport::net::{self, Address, Ipv6Mode};
 
-use crate::client::{CONTROL_LISTENER, Client, ListenerId};
+use crate::client::{CONTROL_LISTENER, Client, ListenerSpec};
 use crate::fairness::AddressPermit;
 use crate::telemetry::metrics::ACCEPT_ERRORS;
 
@@ -39,7 +39,7 @@ struct Open {
 
 #[derive(Clone)]
 pub(super) struct Bound {
-    pub(super) id: Arc<ListenerId>,
+    pub(super) spec: Arc<ListenerSpec>,
     pub(super) local: Address,
     pub(super) socket: Arc<Socket>,
 }
@@ -48,46 +48,49 @@ pub(super) struct Bound {
 pub(super) struct Accepted {
     pub(super) socket: Socket,
     address: SocketAddr,
-    listener: Arc<ListenerId>,
+    listener: Arc<ListenerSpec>,
     permit: Option<AddressPermit>,
 }
 
 impl Listeners {
-    /// Finds a socket for each id: one that is open, one that was inherited, or a new one.
+    /// Finds a socket for each spec: one that is open, one that was inherited, or a new one.
     /// Nothing changes until they are [opened](Self::open).
     pub(super) fn bind(
         &self,
-        ids: &[ListenerId],
+        specs: &[ListenerSpec],
         mut inherited: Vec<Socket>,
     ) -> Result<Vec<Bound>> {
-        let mut bind = |id: &ListenerId| {
-            let fits =
-                |socket: &Socket| Address::of_listener(socket).is_ok_and(|it| fits(&it, id, ids));
-            let socket = if let Some(open) = self.all().find(|open| open.id.is_same_socket(id)) {
-                if let Address::Unix(path) = &id.address
-                    && open.id.socket_mode != id.socket_mode
+        let mut bind = |spec: &ListenerSpec| {
+            let fits = |socket: &Socket| {
+                Address::of_listener(socket).is_ok_and(|it| fits(&it, spec, specs))
+            };
+            let socket = if let Some(open) = self.all().find(|open| open.spec.is_same_socket(spec))
+            {
+                if let Address::Unix(path) = &spec.address
+                    && open.spec.socket_mode != spec.socket_mode
                 {
-                    fs::set_permissions(path, Permissions::from_mode(id.socket_mode))?;
+                    fs::set_permissions(path, Permissions::from_mode(spec.socket_mode))?;
                 }
                 open.socket.clone()
             } else if let Some(at) = inherited.iter().position(fits) {
-                if id.address.tcp().is_some() {
+                if spec.address.tcp().is_some() {
                     net::set_options(SockRef::from(&inherited[at]))?;
                 }
                 inherited.remove(at).into()
             } else {
-                bind_new(id, ids)?.into()
+                bind_new(spec, specs)?.into()
             };
             socket.set_nonblocking(true)?;
-            net::set_receive_buffer(SockRef::from(&*socket), id.receive_buffer)?;
+            net::set_receive_buffer(SockRef::from(&*socket), spec.receive_buffer)?;
             io::Result::Ok(Bound {
-                id: id.clone().into(),
+                spec: spec.clone().into(),
                 local: Address::of_listener(&socket)?,
                 socket,
             })
         };
-        ids.iter()
-            .map(|id| bind(id).map_err(|error| explain(id, &error)))
+        specs
+            .iter()
+            .map(|spec| bind(spec).map_err(|error| explain(spec, &error)))
             .collect()
     }
 
@@ -98,12 +101,12 @@ impl Listeners {
         runtime: &Handle,
         serve: impl Fn(Accepted) + Send + Sync + 'static,
     ) {
-        if self.all().any(|open| open.id == bound.id) {
+        if self.all().any(|open| open.spec == bound.spec) {
             return;
         }
-        match bound.id.name == CONTROL_LISTENER {
+        match bound.spec.name == CONTROL_LISTENER {
             true => info!(address = %bound.local, "opened the control socket"),
-            false => info!(listener = bound.id.name, address = %bound.local, "listening"),
+            false => info!(listener = bound.spec.name, address = %bound.local, "listening"),
         }
         let (stop, stopped) = oneshot::channel();
         let listener = bound.clone();
@@ -133,7 +136,7 @@ impl Listeners {
 
     /// A successor finds the sockets that were bound to port 0 by their order.
     pub(super) fn order_as(&mut self, wanted: &[Bound]) {
-        let position = |open: &Open| wanted.iter().position(|b| b.id == open.bound.id);
+        let position = |open: &Open| wanted.iter().position(|b| b.spec == open.bound.spec);
         self.0.sort_by_key(position);
     }
 
@@ -206,7 +209,7 @@ impl Bound {
         Ok(Accepted {
             socket,
             address,
-            listener: self.id.clone(),
+            listener: self.spec.clone(),
             permit: None,
         })
     }
@@ -240,20 +243,20 @@ impl Accepted {
     }
 }
 
-/// Whether a socket that was inherited, and is bound to `local`, is the one for `id`.
-fn fits(local: &Address, id: &ListenerId, all: &[ListenerId]) -> bool {
-    match id.address.tcp().zip(local.tcp()) {
+/// Whether a socket that was inherited, and is bound to `local`, is the one for `spec`.
+fn fits(local: &Address, spec: &ListenerSpec, all: &[ListenerSpec]) -> bool {
+    match spec.address.tcp().zip(local.tcp()) {
         Some((wanted, bound)) if wanted.port() == 0 => {
             wanted.ip() == bound.ip() && all.iter().all(|other| other.address != *local)
         }
-        _ => id.address == *local,
+        _ => spec.address == *local,
     }
 }
 
-fn bind_new(id: &ListenerId, all: &[ListenerId]) -> io::Result<Socket> {
-    let wanted = match &id.address {
+fn bind_new(spec: &ListenerSpec, all: &[ListenerSpec]) -> io::Result<Socket> {
+    let wanted = match &spec.address {
         Address::Tcp(address) => *address,
-        Address::Unix(path) => return net::bind_unix(path, id.socket_mode),
+        Address::Unix(path) => return net::bind_unix(path, spec.socket_mode),
     };
     let mut others = all.iter().filter_map(|other| other.address.tcp());
     match wanted.port() != 0 && others.any(|it| it.is_ipv4() && it.port() == wanted.port()) {
@@ -262,8 +265,8 @@ fn bind_new(id: &ListenerId, all: &[ListenerId]) -> io::Result<Socket> {
     }
 }
 
-fn explain(id: &ListenerId, error: &io::Error) -> anyhow::Error {
-    let is_unix = id.address.tcp().is_none();
+fn explain(spec: &ListenerSpec, error: &io::Error) -> anyhow::Error {
+    let is_unix = spec.address.tcp().is_none();
     let fix = match error.kind() {
         ErrorKind::AddrInUse if is_unix => {
             "; a running program or another file has that path, so choose another"
@@ -274,5 +277,5 @@ fn explain(id: &ListenerId, error: &io::Error) -> anyhow::Error {
         ErrorKind::AddrNotAvailable => "; use an address of this host, or 0.0.0.0",
         _ => "",
     };
-    anyhow!("cannot listen on {}: {error}{fix}", id.address)
+    anyhow!("cannot listen on {}: {error}{fix}", spec.address)
 }

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use transport::net::Address;
 
 use crate::acceptor::Acceptor;
-use crate::client::{CONTROL_LISTENER, ListenerId};
+use crate::client::{CONTROL_LISTENER, ListenerSpec};
 use crate::control::handover_path;
 use crate::process_args::ProcessArgs;
 use crate::server::Server;
@@ -34,7 +34,7 @@ pub(super) struct Loaded<S: Server> {
     pub(super) process: ProcessArgs,
     pub(super) admin: Option<Acceptor>,
     /// The admin endpoint's and the control socket are among them.
-    pub(super) listeners: Vec<ListenerId>,
+    pub(super) listeners: Vec<ListenerSpec>,
     pub(super) config: S::Config,
 }
 
@@ -74,7 +74,7 @@ pub(super) fn load<S: Server>(
             "--control {} is too long; give a path of at most 99 bytes",
             path.display()
         );
-        listeners.push(ListenerId::new(
+        listeners.push(ListenerSpec::new(
             CONTROL_LISTENER,
             Address::Unix(path.clone()),
         ));

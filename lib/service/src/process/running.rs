@@ -239,16 +239,16 @@ impl<S: Server> Running<S> {
         }
         let addresses = bound
             .iter()
-            .map(|it| (it.id.name.clone(), it.local.clone()));
+            .map(|it| (it.spec.name.clone(), it.local.clone()));
         self.reporter
             .listener_addresses
             .store(Arc::new(addresses.collect()));
         (self
             .listeners
-            .close(|old| bound.iter().all(|new| new.id != old.id)))
+            .close(|old| bound.iter().all(|new| new.spec != old.spec)))
         .await;
         for bound in bound.iter().cloned() {
-            if bound.id.name == admin::NAME {
+            if bound.spec.name == admin::NAME {
                 let admin = self.admin.clone();
                 self.listeners
                     .open(bound, &Handle::current(), move |accepted| {
@@ -256,7 +256,7 @@ impl<S: Server> Running<S> {
                             spawn_local(admin.clone().serve(client));
                         }
                     });
-            } else if bound.id.name == CONTROL_LISTENER {
+            } else if bound.spec.name == CONTROL_LISTENER {
                 open_control(
                     &mut self.listeners,
                     bound,
@@ -282,7 +282,7 @@ impl<S: Server> Running<S> {
             let stay_open = [admin::NAME, CONTROL_LISTENER];
             (self
                 .listeners
-                .close(|it| !stay_open.contains(&&*it.id.name)))
+                .close(|it| !stay_open.contains(&&*it.spec.name)))
             .await;
             Phase::Draining.begin();
             let closed = timeout(drain_timeout, all_closed(&workers));

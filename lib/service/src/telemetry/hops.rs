@@ -245,7 +245,7 @@ impl HandshakeCounter {
         let Negotiated {
             version,
             cipher,
-            group,
+            key_exchange,
             resumed,
             ..
         } = &negotiated;
@@ -253,7 +253,7 @@ impl HandshakeCounter {
             direction,
             version,
             cipher,
-            group,
+            key_exchange,
             &resumed.to_string(),
         ]);
         metric.inc();

@@ -20,7 +20,7 @@ const PREFLIGHT_SECONDS: u32 = 7200;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Access", about = None, long_about = None)]
-pub struct Audience {
+pub struct Visibility {
     /// The views to serve: full (whole records) and availability (in stock or not). A request for
     /// any other gets status 403
     #[arg(long, value_name = "VIEW,…", value_delimiter = ',', default_value = "full,availability", value_parser = view)]
@@ -32,7 +32,7 @@ pub struct Audience {
     allow_origin: Vec<String>,
 }
 
-impl Audience {
+impl Visibility {
     pub fn check_view(&self, view: View) -> Result<(), Problem> {
         if self.views.contains(&view) {
             return Ok(());

@@ -18,6 +18,9 @@ use crate::queues::Queues;
 /// One direction yields to the worker's other connections after this many bytes. tokio's own
 /// budget counts reads, and would allow 64 MiB.
 const MAX_BYTES_PER_POLL: u64 = 512 << 10;
+/// A slow reader can spend longer than the idle timeout on what the kernel holds for it, and no
+/// event shows its progress. So the kernel is asked this many times in each timeout.
+const CHECKS_PER_IDLE_TIMEOUT: u32 = 8;
 
 pub(crate) struct Relay {
     pub(crate) route: Arc<Route>,
@@ -63,7 +66,7 @@ enum Finished {
 impl Relay {
     pub(crate) fn new(route: Arc<Route>) -> Self {
         Self {
-            timer: Box::pin(sleep(route.settings.idle_timeout)),
+            timer: Box::pin(sleep(route.settings.idle_timeout / CHECKS_PER_IDLE_TIMEOUT)),
             route,
             drain_deadline: None,
             queues: Queues::default(),
@@ -131,7 +134,9 @@ impl Relay {
     }
 
     fn reset_timer(&mut self) {
-        let idle = self.idle_deadline();
+        let next_check =
+            Instant::now() + self.route.settings.idle_timeout / CHECKS_PER_IDLE_TIMEOUT;
+        let idle = self.idle_deadline().min(next_check);
         let deadline = (self.drain_deadline.as_ref()).map_or(idle, |drain| idle.min(**drain));
         self.timer.as_mut().reset(deadline);
     }
@@ -147,14 +152,11 @@ impl Relay {
             if (self.drain_deadline.as_ref()).is_some_and(|deadline| **deadline <= now) {
                 return Poll::Ready(Outcome::DrainTimeout);
             }
-            // A slow reader can spend longer than the timeout on what the kernel holds for it.
             let unacked = streams.iter().map(|stream| stream.unacked()).sum::<usize>() as u32;
-            let is_still_reading = std::mem::replace(&mut self.unacked, unacked) != unacked;
-            if self.idle_deadline() <= now {
-                if !is_still_reading {
-                    return Poll::Ready(Outcome::IdleTimeout);
-                }
+            if std::mem::replace(&mut self.unacked, unacked) != unacked {
                 self.last_activity = now;
+            } else if self.idle_deadline() <= now {
+                return Poll::Ready(Outcome::IdleTimeout);
             }
             self.reset_timer();
         }

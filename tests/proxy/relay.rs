@@ -174,6 +174,25 @@ fn a_connection_that_talks_only_one_way_is_not_idle() {
 }
 
 #[test]
+fn a_client_that_is_still_reading_from_the_kernels_queue_is_not_idle() {
+    let rig = Rig::passthrough();
+    let target = rig.target(|mut stream| {
+        stream.receive(1)?;
+        thread::sleep(Duration::from_millis(20));
+        stream.send(&vec![0; MIB / 2])?;
+        echo(stream)
+    });
+    let proxy = rig.proxy(target.addr(), "--idle-timeout 3s");
+    let mut client = rig.connect(&proxy);
+    client.send(b"?").unwrap();
+    for _ in 0..32 {
+        thread::sleep(Duration::from_millis(160));
+        client.receive(MIB / 64).unwrap();
+    }
+    assert!(client.echoes());
+}
+
+#[test]
 fn a_slow_reader_gets_every_byte_and_then_a_clean_close() {
     let reply = noise(4, 12 * MIB);
     for rig in Rig::each_mode() {

@@ -127,3 +127,21 @@ fn behind_a_balancer_the_address_in_the_header_is_the_one_that_counts() {
     assert!(from("192.0.2.2").unwrap().echoes());
     assert!(held.iter_mut().all(Peer::echoes));
 }
+
+#[test]
+fn connections_that_await_their_header_make_no_room_beyond_the_limit() {
+    let rig = Rig::passthrough();
+    let target = rig.target(echo);
+    let flags = "--max-connections 16 --accept-proxy-protocol 127.0.0.1 --handshake-timeout 1h";
+    let proxy = rig.proxy(target.addr(), flags);
+    let from = |host| {
+        let socket = connect_as(&format!("192.0.2.{host}"), &proxy);
+        rig.client().handshake(socket)
+    };
+    let _silent = [(); 10].map(|()| connect(proxy.addr()).unwrap());
+    proxy.wait_for_metric("everyhop_proxy_connections_open", 10);
+
+    let admitted = Vec::from_iter((1..=30).filter_map(|host| from(host).ok()));
+    // The reserve is one connection.
+    assert_eq!(admitted.len(), 17);
+}

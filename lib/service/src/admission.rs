@@ -93,7 +93,7 @@ impl Admission {
         Self {
             deadline: (client.accepted + handshake_timeout).into(),
             buffered: BufferShare::default(),
-            evictable: (client.permit.as_ref()).map(|_| Evictable::new(client.address.ip())),
+            evictable: client.permit.as_ref().map(Evictable::new),
         }
     }
 
@@ -122,11 +122,11 @@ impl Admission {
         // Only now can the connection be counted against the client's own address.
         self.finish()?;
         client.permit = AddressPermit::acquire(client.address.ip());
-        if client.permit.is_none() {
+        let Some(permit) = &client.permit else {
             CONNECTIONS_REFUSED.inc();
             return Err(Refusal::ConnectionLimit);
-        }
-        self.evictable = Some(Evictable::new(client.address.ip()));
+        };
+        self.evictable = Some(Evictable::new(permit));
         Ok(())
     }
 

@@ -79,8 +79,8 @@ impl Drop for AddressPermit {
 }
 
 impl Evictable {
-    pub(crate) fn new(address: IpAddr) -> Self {
-        let source = Source::of(address);
+    pub(crate) fn new(permit: &AddressPermit) -> Self {
+        let source = permit.0;
         let (id, evicted) = table().begin_handshake(source);
         Self {
             source,
@@ -114,9 +114,9 @@ impl Table {
         let has_few = own < FEW_CONNECTIONS.min(limit.div_ceil(2));
         // A lone handshake is probably an honest one, so it is evicted last.
         let is_admitted = open < limit
-            || self.evict_for(own.max(1))
+            || self.evict_known_for(own.max(1))
             || (has_few && open < limit + reserve(limit))
-            || self.evict_for(own);
+            || self.evict_known_for(own);
         if is_admitted {
             self.add(source);
         }
@@ -126,7 +126,8 @@ impl Table {
     fn admit_unknown(&mut self) -> bool {
         let reserve = reserve(self.limit);
         let is_admitted = self.total < self.limit + reserve + reserve.max(MIN_AWAITING_HEADER)
-            || self.evict_for(0);
+            || (self.by_unfinished_count.last().copied())
+                .is_some_and(|(_, it)| self.evict_oldest(it));
         if is_admitted {
             self.add(Source::UNKNOWN);
         }
@@ -144,11 +145,15 @@ impl Table {
 
     /// Evicts the oldest handshake of the address that has most, if they outnumber the newcomer's
     /// `own` connections. So an address that holds many connections evicts nobody.
-    fn evict_for(&mut self, own: usize) -> bool {
-        let most = self.by_unfinished_count.last().copied();
-        let Some((_, source)) = most.filter(|(count, _)| *count > own) else {
-            return false;
-        };
+    ///
+    /// A connection that awaits its PROXY header is outside the limit, so evicting it frees nothing.
+    fn evict_known_for(&mut self, own: usize) -> bool {
+        let mut counts = self.by_unfinished_count.iter().copied();
+        let most = counts.rfind(|(_, source)| *source != Source::UNKNOWN);
+        most.is_some_and(|(count, source)| count > own && self.evict_oldest(source))
+    }
+
+    fn evict_oldest(&mut self, source: Source) -> bool {
         let oldest = self.unfinished[&source].keys().next().copied();
         oldest.is_some_and(|id| self.end_handshake(source, id))
     }

@@ -65,7 +65,6 @@ impl AccessLog {
         let target = connection.map(|connection| &connection.target_connection);
         let hop2 = target.and_then(|target| target.stream.negotiated());
         let hop2 = hop2.as_ref();
-        let connector = hop2.and(target).and_then(|it| it.target.connector());
         let [from_client, from_target] = connection.map_or([0, 0], Connection::bytes);
         tracing::info!(
             id = connection.map(|it| display(it.registration.id())),
@@ -91,7 +90,7 @@ impl AccessLog {
             target_group = hop2.map(|tls| &*tls.key_exchange),
             target_alpn = hop2.and_then(|tls| tls.alpn.as_deref()),
             target_resumed = hop2.map(|tls| tls.resumed),
-            target_identity = connector.as_ref().and_then(|it| it.verified_name()).as_deref(),
+            target_identity = target.and_then(|it| it.trust.verified_name()),
             target_warm = hop2.and(target).map(|target| target.was_warm),
             attempts = target.map(|target| target.attempts),
             bytes_from_client = from_client,

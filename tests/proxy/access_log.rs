@@ -168,3 +168,20 @@ fn debug_lines_follow_a_connection_step_by_step() {
     ];
     assert_eq!(story, expected);
 }
+
+#[test]
+fn the_target_identity_is_the_one_verified_when_the_connection_opened() {
+    let rig = Rig::reencrypt();
+    let identity = rig.pki.leaf("api").hosts(&["old.internal"]).issue();
+    let target = Target::tls(&identity).serve(echo);
+    let file = rig.write_file("target-name = 'old.internal'");
+    let proxy = rig.proxy(target.addr(), &format!("--config {file}"));
+    let mut client = rig.connect(&proxy);
+    assert!(client.echoes());
+
+    rig.write_file("target-name = 'new.internal'");
+    proxy.reload();
+    client.half_close().unwrap();
+    client.receive_all();
+    assert_eq!(logged(&proxy, "closed")["target_identity"], "old.internal");
+}

@@ -24,7 +24,7 @@ impl Group {
                 group: Some(self.name.clone()),
                 mode: Some(mode.name().into()),
                 server_name: (connector.as_ref())
-                    .and_then(|it| Some(it.verified_name()?.into_owned())),
+                    .and_then(|it| it.verified_name.as_deref().map(str::to_owned)),
                 target: Some(target.endpoint.to_string()),
                 weight: Some(member.weight),
                 backup: member.is_backup,

@@ -1,6 +1,5 @@
 //! The dialling side of TLS, for the proxy's targets and for Redis.
 
-use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
 use std::io;
 use std::sync::Arc;
@@ -39,6 +38,8 @@ pub struct Connector {
     /// It is sent in the hello, and verified unless there is a `uri`.
     pub name: ServerName<'static>,
     pub uri: Option<String>,
+    /// The name that the server's certificate must hold. A pinned key needs none.
+    pub verified_name: Option<Arc<str>>,
     resuming: Arc<ClientConfig>,
     sessions: Arc<SessionCache>,
     verifier: Arc<Verifier>,
@@ -100,7 +101,9 @@ impl Connector {
             .dangerous()
             .set_certificate_verifier(verifier.clone());
         config.resumption = rustls::client::Resumption::store(sessions.clone());
+        let verified_name = (uri.as_deref()).map_or_else(|| name.to_str().into(), Arc::from);
         Self {
+            verified_name: Some(verified_name).filter(|_| !verifier.trust().is_pinned()),
             tls: tls.clone(),
             name,
             uri,
@@ -108,12 +111,6 @@ impl Connector {
             sessions,
             verifier,
         }
-    }
-
-    /// The name that the server's certificate must hold. A pinned key needs none.
-    pub fn verified_name(&self) -> Option<Cow<'_, str>> {
-        let name = (self.uri.as_deref()).map_or_else(|| self.name.to_str(), Cow::from);
-        Some(name).filter(|_| !self.verifier.trust().is_pinned())
     }
 
     /// Whether it must be replaced, because the trust has changed or part of the server's chain
@@ -140,7 +137,11 @@ impl Connector {
             }
             return Err(self.verifier.add_evidence(error));
         }
-        Ok(TrustWatch::new(&self.tls.servers, self.verifier.trust()))
+        Ok(TrustWatch::new(
+            &self.tls.servers,
+            self.verifier.trust(),
+            self.verified_name.clone(),
+        ))
     }
 
     /// Makes resuming handshakes offer only the key exchange that a full one chose, which saves a key share.

@@ -108,7 +108,7 @@ impl ServerTls {
         };
         let handshake = stream.handshake(start_verifying, reserve).await;
         handshake.map_err(|error| verifier.add_evidence(error))?;
-        Ok(TrustWatch::new(store, verifier.trust()))
+        Ok(TrustWatch::new(store, verifier.trust(), None))
     }
 
     /// `offered` are the client's key exchanges, in its order.

@@ -16,6 +16,7 @@ pub struct TrustWatch(Option<Box<Watched>>);
 struct Watched {
     store: Arc<TrustStore>,
     trust: Trust,
+    verified_name: Option<Arc<str>>,
     action: Action,
 }
 
@@ -38,12 +39,22 @@ pub enum Action {
 }
 
 impl TrustWatch {
-    pub(super) fn new(store: &Arc<TrustStore>, trust: &Trust) -> Self {
+    pub(super) fn new(
+        store: &Arc<TrustStore>,
+        trust: &Trust,
+        verified_name: Option<Arc<str>>,
+    ) -> Self {
         Self(Some(Box::new(Watched {
             store: store.clone(),
             trust: trust.clone(),
+            verified_name,
             action: Action::Keep,
         })))
+    }
+
+    /// The name that the handshake found in a server's certificate.
+    pub fn verified_name(&self) -> Option<&str> {
+        self.0.as_ref()?.verified_name.as_deref()
     }
 
     pub fn is_outdated(&self) -> bool {
@@ -86,7 +97,7 @@ impl TrustWatch {
     ) -> Action {
         match (&mut self.0, required) {
             (Some(watched), Some(store)) => watched.store = store,
-            (None, Some(store)) => *self = Self::new(&store, &Trust::empty()),
+            (None, Some(store)) => *self = Self::new(&store, &Trust::empty(), None),
             (_, None) => {}
         }
         let before = self.0.as_ref().map_or(Action::Keep, |it| it.action);

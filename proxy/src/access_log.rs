@@ -13,10 +13,9 @@ use crate::metrics::CLOSED;
 use crate::outcome::Outcome;
 use crate::routing::Routed;
 
-/// What is learnt about a connection as it opens, for its log line.
+/// A connection's listener, and how long each step of its opening took.
 pub(crate) struct AccessLog {
     pub(crate) listener: Arc<Listener>,
-    pub(crate) routed: Routed,
     /// The time in the client's handshake.
     pub(crate) handshake: Timing,
     /// The time in reaching a target.
@@ -35,7 +34,6 @@ impl AccessLog {
         listener.metrics.open.inc();
         Self {
             listener,
-            routed: Routed::default(),
             handshake: Timing::default(),
             connect: Timing::default(),
             opening: Timing::default(),
@@ -45,6 +43,7 @@ impl AccessLog {
     pub(crate) fn finish(
         &self,
         client: &Client,
+        routed: &Routed,
         connection: Option<&Connection>,
         outcome: &Outcome,
     ) {
@@ -57,7 +56,7 @@ impl AccessLog {
         if !self.listener.has_access_log || matches!(outcome, Outcome::Refused(Refusal::Probe)) {
             return tracing::debug!(client = %client.address, outcome = outcome.name(), "closed");
         }
-        let route = self.routed.route.as_ref();
+        let route = routed.route.as_ref();
         let proxy_header = client.proxy_header.as_deref();
         let hop1 = client.stream.negotiated();
         let hop1 = hop1.as_ref();
@@ -73,7 +72,7 @@ impl AccessLog {
             vpc_endpoint_id = proxy_header.and_then(|it| it.vpc_endpoint_id.as_deref()),
             forwarded_identity = proxy_header.and_then(|it| it.identity.as_deref()),
             proxy_tlvs = proxy_header.and_then(|it| it.tlvs.as_deref()),
-            server_name = self.routed.server_name.as_deref(),
+            server_name = routed.server_name.as_deref(),
             mode = route.map(|route| route.mode_config.mode().name()),
             client_version = hop1.map(|tls| &*tls.version),
             client_cipher = hop1.map(|tls| &*tls.cipher),
@@ -82,7 +81,7 @@ impl AccessLog {
             client_resumed = hop1.map(|tls| tls.resumed),
             client_identity = leaf.as_ref().map(Summary::identity),
             client_serial = leaf.as_ref().map(|leaf| leaf.serial.as_str()),
-            group = self.routed.group.as_ref().map(|group| group.name.as_str()),
+            group = routed.group.as_ref().map(|group| group.name.as_str()),
             target = target.map(|it| display(&it.target.address)),
             target_source = target.and_then(|it| it.stream.socket().local_addr().ok()).map(display),
             target_version = hop2.map(|tls| &*tls.version),

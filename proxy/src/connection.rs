@@ -34,6 +34,13 @@ pub(crate) struct Connection {
     relay: Relay,
 }
 
+/// Why [`Connection::relay`] returned.
+pub(crate) enum RelayEvent {
+    Ended(Outcome),
+    /// There was a reload or a drain, or a target was removed or closed as unhealthy.
+    Changed,
+}
+
 impl Connection {
     /// `generation` is from before the route was chosen.
     pub(crate) fn new(
@@ -57,22 +64,20 @@ impl Connection {
         self.relay.bytes()
     }
 
-    /// Moves bytes until the connection ends, or returns `None` after a change that may concern it.
+    /// Moves bytes until the connection ends, or a change may concern it.
     pub(crate) fn relay(
         &mut self,
         client: &mut Client,
         routed: &Routed,
-    ) -> impl Future<Output = Option<Outcome>> {
+    ) -> impl Future<Output = RelayEvent> {
         poll_fn(move |cx| {
             if let Err(outcome) = self.check_interrupted(cx, client, routed) {
-                return Poll::Ready(Some(outcome));
+                return Poll::Ready(RelayEvent::Ended(outcome));
             } else if self.registration.take_change() {
-                return Poll::Ready(None);
+                return Poll::Ready(RelayEvent::Changed);
             }
-            (self
-                .relay
-                .poll(cx, client, &mut self.target_connection.stream))
-            .map(Some)
+            let target = &mut self.target_connection.stream;
+            self.relay.poll(cx, client, target).map(RelayEvent::Ended)
         })
     }
 

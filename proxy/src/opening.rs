@@ -18,12 +18,13 @@ use crate::connection::Connection;
 use crate::group::{DialMode, DialOptions, Group, GroupError, TargetConnection, WarmPools};
 use crate::listener::Route;
 use crate::outcome::Outcome;
-use crate::routing::Routing;
+use crate::routing::{Routed, Routing};
 
 struct Opening<'a> {
     routing: &'a Routing,
     warm_pools: &'a WarmPools,
     client: &'a mut Client,
+    routed: &'a mut Routed,
     log: &'a mut AccessLog,
     admission: Admission,
     /// Absent for a stream that is not TLS, which some passthrough routes take.
@@ -49,6 +50,7 @@ pub(crate) async fn open(
     routing: &Routing,
     warm_pools: &WarmPools,
     client: &mut Client,
+    routed: &mut Routed,
     log: &mut AccessLog,
 ) -> Result<Connection, Outcome> {
     let mut opening = Opening {
@@ -58,6 +60,7 @@ pub(crate) async fn open(
         routing,
         warm_pools,
         client,
+        routed,
         log,
     };
     let result = tokio::select! {
@@ -96,7 +99,7 @@ impl Opening<'_> {
         let group = route.split.choose(self.client.address.ip());
         let mode = route.mode_config.mode().name();
         debug!(client = %self.client.address, mode, group = group.name, "chose a route");
-        self.log.routed.group = Some(group.clone());
+        self.routed.group = Some(group.clone());
 
         let destination = Destination {
             route: &route,
@@ -149,7 +152,7 @@ impl Opening<'_> {
 
     /// Routes by the configuration as it is now, since the hello may have been long in coming.
     fn route(&mut self) -> Result<Arc<Route>, Outcome> {
-        self.log.routed.server_name = self
+        self.routed.server_name = self
             .hello
             .as_ref()
             .and_then(|it| it.server_name.as_deref())
@@ -157,13 +160,13 @@ impl Opening<'_> {
         let listener = self.routing.listener(&self.client.listener);
         let route = match listener
             .as_ref()
-            .and_then(|it| it.route(self.log.routed.server_name.as_deref()))
+            .and_then(|it| it.route(self.routed.server_name.as_deref()))
         {
             Some(Ok(route)) if self.hello.is_some() || route.mode_config.relays_any_tcp() => route,
             Some(Err(route)) => return Err(Outcome::RouteUnavailable(route.fault.clone())),
             _ => return Err(Outcome::NoRoute),
         };
-        self.log.routed.route = Some(route.clone());
+        self.routed.route = Some(route.clone());
         Ok(route.clone())
     }
 
@@ -388,7 +391,7 @@ impl Opening<'_> {
         proxy_protocol::for_client(
             *address,
             destination,
-            self.log.routed.server_name.as_deref(),
+            self.routed.server_name.as_deref(),
             stream,
         )
     }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use service::Client;
 
 use crate::access_log::AccessLog;
+use crate::connection::RelayEvent;
 use crate::group::WarmPools;
 use crate::opening;
-use crate::routing::Routing;
+use crate::routing::{Routed, Routing};
 
 /// The state of one worker thread.
 pub struct Worker {
@@ -17,31 +18,35 @@ pub struct Worker {
 
 /// The steps that are brief are boxed, so that an idle connection does not keep their memory.
 pub(crate) async fn serve(worker: &Worker, client: &mut Client) {
-    let Some(mut log) = worker
-        .routing
-        .listener(&client.listener)
-        .map(AccessLog::new)
-    else {
+    let Some(listener) = worker.routing.listener(&client.listener) else {
         return tracing::info!(client = %client.address, "closed a client of a removed listener");
     };
-    let opening = opening::open(&worker.routing, &worker.warm_pools, client, &mut log);
+    let mut log = AccessLog::new(listener);
+    let mut routed = Routed::default();
+    let opening = opening::open(
+        &worker.routing,
+        &worker.warm_pools,
+        client,
+        &mut routed,
+        &mut log,
+    );
     let mut connection = match Box::pin(opening).await {
         Ok(connection) => connection,
-        Err(outcome) => return log.finish(client, None, &outcome),
+        Err(outcome) => return log.finish(client, &routed, None, &outcome),
     };
 
-    // Each reload or drain interrupts the relay for a check.
     let outcome = loop {
-        if let Some(outcome) = connection.relay(client, &log.routed).await {
-            break outcome;
+        match connection.relay(client, &routed).await {
+            RelayEvent::Ended(outcome) => break outcome,
+            RelayEvent::Changed => {}
         }
-        let check = connection.check_still_allowed(&worker.routing, client, &log.routed);
+        let check = connection.check_still_allowed(&worker.routing, client, &routed);
         if let Err(outcome) = Box::pin(check).await {
             break outcome;
         }
     };
-    let outcome = Box::pin(connection.close(client, &log.routed, outcome)).await;
-    log.finish(client, Some(&connection), &outcome);
+    let outcome = Box::pin(connection.close(client, &routed, outcome)).await;
+    log.finish(client, &routed, Some(&connection), &outcome);
 }
 
 #[test]

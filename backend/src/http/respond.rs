@@ -33,17 +33,19 @@ pub async fn respond(
     let (head, mut request_body) = request.into_parts();
     let route = Route::of(head.uri.path());
 
-    let result = match route.check(&head) {
-        _ if api.visibility.borrow().is_preflight(route, &head) => {
-            preflight(&api, route, &head, &exchange)
-        }
-        Ok(()) if route.is_health_check() => health(&api, route, &exchange),
-        Ok(()) => inventory(&api, route, &head, &mut request_body, &exchange).await,
-        Err(problem) => Err(problem),
+    let result = if api.visibility.borrow().is_preflight(route, &head) {
+        preflight(&api, route, &head, &exchange)
+    } else if let Err(problem) = route.check(&head) {
+        Err(problem)
+    } else if route.is_health_check() {
+        health(&api, route, &exchange)
+    } else {
+        inventory(&api, route, &head, &mut request_body, &exchange).await
     };
     form::discard_unread(request_body, head.version, &exchange, &api.limits.get());
     let mut response = match result {
         Ok(response) => response,
+        // Boxed, so that only a refused request has the memory for its timer.
         Err(problem) => Box::pin(refuse(&api, problem, &exchange)).await,
     };
 

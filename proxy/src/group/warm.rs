@@ -1,7 +1,7 @@
 //! Target connections that are opened ahead of need, so that a client waits for one handshake.
 //!
-//! Only a finished client handshake adds to a pool, so it is empty when nothing happens, and a
-//! peer that merely sends hellos cannot make it grow.
+//! Only a client's connection adds to a pool, so it is empty when nothing happens. In `reencrypt`,
+//! the client must finish its handshake first, so a peer that only sends hellos cannot grow a pool.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};

@@ -153,8 +153,8 @@ impl Connection {
         Ok(())
     }
 
-    /// Lets each side that is still there take what was read for it. After anything but a clean
-    /// end, it then resets both. Returns the final outcome.
+    /// If the proxy ended the connection, resets both sides. If a peer did, lets each side that is
+    /// still there take what was read for it, and passes the end on. Returns the final outcome.
     pub(crate) async fn close(
         &mut self,
         client: &mut Client,

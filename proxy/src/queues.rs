@@ -17,10 +17,10 @@ const MAX_UNCOUNTED_BYTES: usize = 128 << 10;
 pub(crate) struct Queues {
     /// What each side has sent since the last measurement.
     unmeasured: [u32; 2],
-    counted: Option<Box<Counted>>,
+    account: Option<Box<QueueAccount>>,
 }
 
-struct Counted {
+struct QueueAccount {
     /// By the side that sends.
     directions: [SocketQueues; 2],
     evicted: Pin<Box<dyn Future<Output = ()>>>,
@@ -47,19 +47,19 @@ impl Queues {
         target: &Stream,
     ) -> Result<(), Outcome> {
         let paths = [(client, target), (target, client)];
-        if self.counted.is_none() {
+        if self.account.is_none() {
             let uncounted = (memory::spare() / 4096).clamp(UNCOUNTED_BYTES, MAX_UNCOUNTED_BYTES);
             for (unmeasured, (source, stream)) in self.unmeasured.iter_mut().zip(paths) {
                 if (*unmeasured as usize) < uncounted {
                     continue;
                 } else if stream.is_blocked() || stream.unacked() + source.buffered() >= uncounted {
-                    self.counted.get_or_insert_with(Counted::open);
+                    self.account.get_or_insert_with(QueueAccount::open);
                 } else {
                     *unmeasured = 0;
                 }
             }
         }
-        let Some(counted) = &mut self.counted else {
+        let Some(counted) = &mut self.account else {
             return Ok(());
         };
         for (at, (source, stream)) in paths.into_iter().enumerate() {
@@ -69,7 +69,7 @@ impl Queues {
         }
         let is_evicted = counted.evicted.as_mut().poll(cx).is_ready();
         if is_evicted || counted.directions.iter().all(SocketQueues::is_idle) {
-            self.counted = None;
+            self.account = None;
         }
         match is_evicted {
             true => Err(Outcome::Evicted),
@@ -78,7 +78,7 @@ impl Queues {
     }
 }
 
-impl Counted {
+impl QueueAccount {
     fn open() -> Box<Self> {
         let account = Account::open();
         Box::new(Self {

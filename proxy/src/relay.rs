@@ -30,7 +30,7 @@ pub(crate) struct Relay {
     from_client: Direction,
     from_target: Direction,
     last_activity: Instant,
-    /// It is set again only when it fires, so traffic never touches it.
+    /// It is set again when it fires and when a drain starts. Traffic never touches it.
     timer: Pin<Box<Sleep>>,
     /// What the peers had not acknowledged when the idle timer last fired.
     unacked: u32,

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 /// An address with fewer connections than this may use the reserve.
 const FEW_CONNECTIONS: usize = 8;
 /// The least number of connections that may wait for their PROXY header beyond the reserve.
-const MIN_AWAITING_HEADER: usize = 16;
+const MIN_HEADER_ALLOWANCE: usize = 16;
 
 static TABLE: LazyLock<Mutex<Table>> = LazyLock::new(Mutex::default);
 
@@ -67,8 +67,8 @@ impl AddressPermit {
 
     /// For a connection from a trusted proxy, until its PROXY header gives the client's address.
     pub(crate) fn awaiting_header() -> Option<Self> {
-        let is_admitted = table().admit_unknown();
-        is_admitted.then(|| Self(Source::UNKNOWN))
+        let is_admitted = table().admit_awaiting_header();
+        is_admitted.then(|| Self(Source::AWAITING_HEADER))
     }
 }
 
@@ -109,27 +109,27 @@ impl Drop for Evictable {
 impl Table {
     fn admit(&mut self, source: Source) -> bool {
         let limit = self.limit;
-        let open = self.total - self.count(Source::UNKNOWN);
+        let open = self.total - self.count(Source::AWAITING_HEADER);
         let own = self.count(source);
         let has_few = own < FEW_CONNECTIONS.min(limit.div_ceil(2));
         // A lone handshake is probably an honest one, so it is evicted last.
         let is_admitted = open < limit
-            || self.evict_known_for(own.max(1))
+            || self.evict_for(own.max(1))
             || (has_few && open < limit + reserve(limit))
-            || self.evict_known_for(own);
+            || self.evict_for(own);
         if is_admitted {
             self.add(source);
         }
         is_admitted
     }
 
-    fn admit_unknown(&mut self) -> bool {
+    fn admit_awaiting_header(&mut self) -> bool {
         let reserve = reserve(self.limit);
-        let is_admitted = self.total < self.limit + reserve + reserve.max(MIN_AWAITING_HEADER)
+        let is_admitted = self.total < self.limit + reserve + reserve.max(MIN_HEADER_ALLOWANCE)
             || (self.by_unfinished_count.last().copied())
                 .is_some_and(|(_, it)| self.evict_oldest(it));
         if is_admitted {
-            self.add(Source::UNKNOWN);
+            self.add(Source::AWAITING_HEADER);
         }
         is_admitted
     }
@@ -147,9 +147,9 @@ impl Table {
     /// `own` connections. So an address that holds many connections evicts nobody.
     ///
     /// A connection that awaits its PROXY header is outside the limit, so evicting it frees nothing.
-    fn evict_known_for(&mut self, own: usize) -> bool {
+    fn evict_for(&mut self, own: usize) -> bool {
         let mut counts = self.by_unfinished_count.iter().copied();
-        let most = counts.rfind(|(_, source)| *source != Source::UNKNOWN);
+        let most = counts.rfind(|(_, source)| *source != Source::AWAITING_HEADER);
         most.is_some_and(|(count, source)| count > own && self.evict_oldest(source))
     }
 
@@ -192,8 +192,9 @@ impl Table {
 }
 
 impl Source {
-    /// A multicast prefix, which no client has.
-    const UNKNOWN: Self = Self(NonZeroU64::MAX);
+    /// Stands for every connection whose PROXY header has not yet given its address. It is a
+    /// multicast prefix, which no client has.
+    const AWAITING_HEADER: Self = Self(NonZeroU64::MAX);
 
     pub(crate) fn of(address: IpAddr) -> Self {
         let bits = match address.to_canonical() {

@@ -32,7 +32,7 @@ const COMMAND_BYTES: usize = 256;
 pub struct Pipeline {
     pub link: Link<Command>,
     pub cache: Option<Arc<CacheHandle>>,
-    /// Wakes this connection's task when a fence has returned.
+    /// Wakes this connection's task to flush, and when a fence has returned.
     wake: Arc<Notify>,
     pub wide_skus: WideSkus,
     /// The reads that have not been sent, for each [`Width`].

@@ -31,7 +31,7 @@ pub struct Queue<T> {
     has_popped: bool,
     /// Whether the latest turn counts in the measurement, if any of it is sent. Turns that are dropped
     /// must not, or the rate would rise with the load.
-    is_turn_uncounted: bool,
+    should_count_turn: bool,
     measurement: RateMeasurement,
     /// Newest first, and at most [`MEASUREMENTS`].
     rates: VecDeque<Rate>,
@@ -72,7 +72,7 @@ impl<T> Queue<T> {
             window: max_window,
             backlog_at: None,
             has_popped: false,
-            is_turn_uncounted: false,
+            should_count_turn: false,
             measurement: RateMeasurement::default(),
             rates: VecDeque::new(),
             rated_at: now,
@@ -143,14 +143,14 @@ impl<T> Queue<T> {
             }
             self.has_popped = true;
             self.waiting_turns -= usize::from(!is_resumed);
-            self.is_turn_uncounted = !is_resumed && self.backlog_at.is_some();
+            self.should_count_turn = !is_resumed && self.backlog_at.is_some();
         }
         queue.pop_front()
     }
 
     pub fn on_sent(&mut self, bytes: usize) {
         self.in_flight += bytes;
-        self.measurement.turns += usize::from(std::mem::take(&mut self.is_turn_uncounted));
+        self.measurement.turns += usize::from(std::mem::take(&mut self.should_count_turn));
     }
 
     pub fn on_delivered(&mut self, bytes: usize) {

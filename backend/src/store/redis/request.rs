@@ -227,7 +227,7 @@ impl ReplyBuffer {
         self.outstanding > 0 && self.error.is_none()
     }
 
-    /// Ready when all of the batch has arrived, or some of it has and the rest is overdue.
+    /// Ready when all of the batch's round has arrived, or some of it has and the rest is overdue.
     pub fn poll_batch(&mut self, context: &Context) -> Poll<Result<(), StoreError>> {
         if take(&mut self.is_overdue) || !self.is_waiting() {
             return Poll::Ready(self.error.clone().map_or(Ok(()), Err));

@@ -126,8 +126,7 @@ impl Table {
     fn admit_awaiting_header(&mut self) -> bool {
         let reserve = reserve(self.limit);
         let is_admitted = self.total < self.limit + reserve + reserve.max(MIN_HEADER_ALLOWANCE)
-            || (self.by_unfinished_count.last().copied())
-                .is_some_and(|(_, it)| self.evict_oldest(it));
+            || self.evict_oldest(Source::AWAITING_HEADER);
         if is_admitted {
             self.add(Source::AWAITING_HEADER);
         }
@@ -154,7 +153,7 @@ impl Table {
     }
 
     fn evict_oldest(&mut self, source: Source) -> bool {
-        let oldest = self.unfinished[&source].keys().next().copied();
+        let oldest = (self.unfinished.get(&source)).and_then(|it| it.keys().next().copied());
         oldest.is_some_and(|id| self.end_handshake(source, id))
     }
 
@@ -238,6 +237,23 @@ mod tests {
         let (id, _) = table.begin_handshake(source(1));
         assert!(table.admit(source(2)));
         assert!(table.end_handshake(source(1), id));
+    }
+
+    #[test]
+    fn connections_that_await_their_header_evict_only_each_other() {
+        let mut table = Table {
+            limit: 100,
+            ..Table::default()
+        };
+        assert!(table.admit(source(1)));
+        let (known, _) = table.begin_handshake(source(1));
+        let admitted = (0..200).filter(|_| table.admit_awaiting_header()).count();
+        assert_eq!(admitted, 121);
+
+        let (silent, _) = table.begin_handshake(Source::AWAITING_HEADER);
+        assert!(table.admit_awaiting_header());
+        assert!(!table.end_handshake(Source::AWAITING_HEADER, silent));
+        assert!(table.end_handshake(source(1), known));
     }
 
     proptest! {

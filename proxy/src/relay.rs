@@ -21,6 +21,7 @@ const MAX_BYTES_PER_POLL: u64 = 512 << 10;
 /// A slow reader can spend longer than the idle timeout on what the kernel holds for it, and no
 /// event shows its progress. So the kernel is asked this many times in each timeout.
 const CHECKS_PER_IDLE_TIMEOUT: u32 = 8;
+const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Relay {
     pub(crate) route: Arc<Route>,
@@ -66,7 +67,7 @@ enum Finished {
 impl Relay {
     pub(crate) fn new(route: Arc<Route>) -> Self {
         Self {
-            timer: Box::pin(sleep(route.settings.idle_timeout / CHECKS_PER_IDLE_TIMEOUT)),
+            timer: Box::pin(sleep(check_interval(&route))),
             route,
             drain_deadline: None,
             queues: Queues::default(),
@@ -119,12 +120,15 @@ impl Relay {
             return Poll::Ready(self.outcome());
         }
         if self.first_to_end.is_none() && (up.is_ready() || down.is_ready()) {
-            let side = if up.is_ready() {
-                Side::Client
-            } else {
-                Side::Target
+            let (side, direction) = match up.is_ready() {
+                true => (Side::Client, &self.from_client),
+                false => (Side::Target, &self.from_target),
             };
-            tracing::debug!(client = %client.address, "the {} has stopped sending", side.name());
+            let (peer, stopped) = match direction.state {
+                State::WriteFailed(_) => (side.other(), "receiving"),
+                _ => (side, "sending"),
+            };
+            tracing::debug!(client = %client.address, "the {} has stopped {stopped}", peer.name());
             self.first_to_end = Some(side);
         }
         if self.bytes() != before {
@@ -134,8 +138,7 @@ impl Relay {
     }
 
     fn reset_timer(&mut self) {
-        let next_check =
-            Instant::now() + self.route.settings.idle_timeout / CHECKS_PER_IDLE_TIMEOUT;
+        let next_check = Instant::now() + check_interval(&self.route);
         let idle = self.idle_deadline().min(next_check);
         let deadline = (self.drain_deadline.as_ref()).map_or(idle, |drain| idle.min(**drain));
         self.timer.as_mut().reset(deadline);
@@ -151,6 +154,10 @@ impl Relay {
             let now = Instant::now();
             if (self.drain_deadline.as_ref()).is_some_and(|deadline| **deadline <= now) {
                 return Poll::Ready(Outcome::DrainTimeout);
+            }
+            // A side that has stopped sending is no longer read, so no event shows that it is gone.
+            if (self.first_to_end).is_some_and(|side| !streams[side as usize].is_connected()) {
+                return Poll::Ready(self.outcome());
             }
             let unacked = streams.iter().map(|stream| stream.unacked()).sum::<usize>() as u32;
             if std::mem::replace(&mut self.unacked, unacked) != unacked {
@@ -238,6 +245,10 @@ impl Direction {
             };
         }
     }
+}
+
+fn check_interval(route: &Route) -> Duration {
+    (route.settings.idle_timeout / CHECKS_PER_IDLE_TIMEOUT).min(MAX_CHECK_INTERVAL)
 }
 
 fn is_record_limit(error: &io::Error) -> bool {

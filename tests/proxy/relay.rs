@@ -7,7 +7,7 @@ use std::{iter, thread};
 
 use harness::{DEADLINE, End, Peer, Target, connect, echo, noise, wait_until};
 
-use crate::rig::{Mode, Rig};
+use crate::rig::{Mode, Rig, access_log};
 
 const MIB: usize = 1 << 20;
 
@@ -154,6 +154,26 @@ fn a_close_that_is_never_answered_frees_both_sockets_at_the_idle_timeout() {
             proxy.descriptors() <= at_rest
         });
     }
+}
+
+#[test]
+fn a_client_that_is_gone_after_its_half_close_does_not_wait_for_the_idle_timeout() {
+    let rig = Rig::reencrypt();
+    let (keep, kept) = mpsc::channel();
+    let target = rig.target(move |mut stream| {
+        stream.receive(1)?;
+        stream.receive_all();
+        _ = keep.send(stream.tcp().try_clone()?);
+        Ok(())
+    });
+    let proxy = rig.proxy(target.addr(), "--idle-timeout 8s");
+    let mut client = rig.connect(&proxy);
+    client.send(b"?").unwrap();
+    client.half_close().unwrap();
+    let _silent = kept.recv_timeout(DEADLINE).unwrap();
+
+    client.reset();
+    assert_eq!(access_log(&proxy, 1)[0]["outcome"], "closed");
 }
 
 #[test]

@@ -108,34 +108,19 @@ impl Connection {
         client: &Client,
         routed: &Routed,
     ) -> Result<(), Outcome> {
+        let target = &self.target_connection.target;
+        if phase() == Phase::Stopping || target.is_past_drain_timeout() {
+            return Err(Outcome::DrainTimeout);
+        } else if target.epoch() != self.target_connection.epoch {
+            return Err(Outcome::TargetUnhealthy);
+        }
+        let of_client = self.check_client(routing, client, routed).await?;
         let TargetConnection {
             stream,
             trust,
             target,
-            epoch,
             ..
         } = &mut self.target_connection;
-        if phase() == Phase::Stopping || target.is_past_drain_timeout() {
-            return Err(Outcome::DrainTimeout);
-        } else if target.epoch() != *epoch {
-            return Err(Outcome::TargetUnhealthy);
-        }
-        let route = routing.route(&client.listener, routed.server_name.as_deref());
-        let chain = client.stream.peer_chain();
-        if let Some(route) = route
-            .as_ref()
-            .filter(|it| !Arc::ptr_eq(it, &self.relay.route))
-        {
-            (route.settings.access).recheck(client.address.ip(), chain, &mut self.permit)?;
-        }
-
-        let group = (routed.group.as_ref()).expect("an open connection has a group");
-        if route.is_none() {
-            routing.check_any_route_admits(&group.name, client)?;
-        }
-        let required = routing.client_trust(route.as_ref(), &group.name);
-        let of_client =
-            (self.client_trust).reverify(chain, Purpose::Client, required, client.address);
         let connector = target.connector().filter(|_| stream.is_tls());
         let required = connector.map(|it| it.tls.servers.clone());
         let of_target = trust.reverify(
@@ -144,19 +129,46 @@ impl Connection {
             required,
             client.address,
         );
-        match [of_client.await, of_target.await] {
-            [Action::Reset, _] => return Err(Outcome::Revoked(Side::Client)),
+        match [of_client, of_target.await] {
             [_, Action::Reset] => return Err(Outcome::Revoked(Side::Target)),
             [Action::Keep, Action::Keep] => self.relay.cancel_drain(),
-            _ => self.relay.start_drain(group.config.load().drain_timeout),
+            _ => self
+                .relay
+                .start_drain(routed.open_group().config.load().drain_timeout),
         }
         Ok(())
+    }
+
+    /// Fails if the rules now refuse the client, or it is revoked.
+    async fn check_client(
+        &mut self,
+        routing: &Routing,
+        client: &Client,
+        routed: &Routed,
+    ) -> Result<Action, Outcome> {
+        let route = routing.route(&client.listener, routed.server_name.as_deref());
+        let chain = client.stream.peer_chain();
+        let group = &routed.open_group().name;
+        match &route {
+            Some(same) if Arc::ptr_eq(same, &self.relay.route) => {}
+            Some(new) => {
+                (new.settings.access).recheck(client.address.ip(), chain, &mut self.permit)?
+            }
+            None => routing.check_any_route_admits(group, client)?,
+        }
+        let required = routing.client_trust(route.as_ref(), group);
+        let action = (self.client_trust).reverify(chain, Purpose::Client, required, client.address);
+        match action.await {
+            Action::Reset => Err(Outcome::Revoked(Side::Client)),
+            action => Ok(action),
+        }
     }
 
     /// If the proxy ended the connection, resets both sides. If a peer did, lets each side that is
     /// still there take what was read for it, and passes the end on. Returns the final outcome.
     pub(crate) async fn close(
         &mut self,
+        routing: &Routing,
         client: &mut Client,
         routed: &Routed,
         outcome: Outcome,
@@ -171,7 +183,8 @@ impl Connection {
             _ => return self.reset(client, outcome),
         };
         if !sides.is_empty() {
-            let flushed = self.wait_until_acked(client, routed, sides, 0, FLUSH_STALL_TIMEOUT);
+            let flushed =
+                self.wait_until_acked(routing, client, routed, sides, 0, FLUSH_STALL_TIMEOUT);
             let _ = flushed.await;
             return self.reset(client, outcome);
         }
@@ -184,7 +197,7 @@ impl Connection {
         let sides = Vec::from_iter(sides.into_iter().flatten());
         let timeout = self.relay.route.settings.idle_timeout;
         match self
-            .wait_until_acked(client, routed, &sides, MAX_LEFT_TO_KERNEL, timeout)
+            .wait_until_acked(routing, client, routed, &sides, MAX_LEFT_TO_KERNEL, timeout)
             .await
         {
             Ok(()) => outcome,
@@ -201,6 +214,7 @@ impl Connection {
     /// Waits until `sides` have at most `max_unacked` bytes to acknowledge. No event says when.
     async fn wait_until_acked(
         &mut self,
+        routing: &Routing,
         client: &mut Client,
         routed: &Routed,
         sides: &[Side],
@@ -228,6 +242,9 @@ impl Connection {
                 last_progress = Instant::now();
             } else {
                 pause = (pause * 2).min(MAX_ACK_POLL_INTERVAL);
+            }
+            if self.registration.take_change() {
+                self.check_client(routing, client, routed).await?;
             }
             let mut timer = pin!(sleep(pause));
             poll_fn(|cx| {

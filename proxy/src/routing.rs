@@ -30,6 +30,12 @@ struct Snapshot {
     routes_to_group: HashMap<String, Vec<Arc<Route>>>,
 }
 
+impl Routed {
+    pub(crate) fn open_group(&self) -> &Group {
+        self.group.as_ref().expect("an open connection has a group")
+    }
+}
+
 impl Routing {
     pub(crate) fn replace(&self, listeners: Vec<Arc<Listener>>) {
         let routes = listeners.iter().flat_map(|it| it.routes.iter().flatten());

@@ -45,7 +45,7 @@ pub(crate) async fn serve(worker: &Worker, client: &mut Client) {
             break outcome;
         }
     };
-    let outcome = Box::pin(connection.close(client, &routed, outcome)).await;
+    let outcome = Box::pin(connection.close(&worker.routing, client, &routed, outcome)).await;
     log.finish(client, &routed, Some(&connection), &outcome);
 }
 

@@ -74,6 +74,28 @@ fn revocation_reaches_open_connections_and_resumed_sessions() {
 }
 
 #[test]
+fn revocation_reaches_a_client_that_has_only_its_queue_left_to_read() {
+    let rig = Rig::reencrypt();
+    let thief = rig.pki.issue("thief");
+    let target = rig.target(|mut stream| {
+        stream.receive_all();
+        stream.send(&vec![0; 512 << 10])?;
+        stream.half_close()
+    });
+    let crl = rig.pki.crl(&[]);
+    let flags = format!("--client-ca {} --client-crl {crl}", rig.pki.ca);
+    let proxy = rig.proxy(target.addr(), &flags);
+    let mut stream = rig.client().identity(&thief).connect(proxy.addr()).unwrap();
+    stream.send(b"?").unwrap();
+    stream.half_close().unwrap();
+    proxy.wait_for_metric("everyhop_proxy_bytes_total{from=\"target\"}", 512 << 10);
+
+    rig.pki.crl(&[&thief]);
+    logged(&proxy, "client_revoked");
+    assert_eq!(stream.receive_all().1, End::Reset);
+}
+
+#[test]
 fn revocation_reaches_a_connection_whose_listener_is_gone() {
     let rig = Rig::reencrypt();
     let (thief, target) = (rig.pki.issue("thief"), rig.target(echo));

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::mem::swap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use everyhop_redis::{Address, ErrorKind, Reply, Scanner};
 
 use super::commands;
@@ -60,8 +60,15 @@ pub trait ReplyHandler {
             used += reply.raw.len();
             if reply.is_push() {
                 self.on_push(reply);
-            } else if let Some(command) = self.link().on_reply(reply)? {
-                self.on_reply(command, reply, now)?;
+                continue;
+            }
+            let link = self.link();
+            link.flushed = link.flushed.checked_sub(1).context(UNEXPECTED_REPLY)?;
+            match link.expected.pop_front() {
+                Some(Expected::Command(command)) => self.on_reply(command, reply, now)?,
+                Some(Expected::RoleCheck) => link.on_role(reply)?,
+                Some(Expected::Heartbeat) => link.on_heartbeat(reply)?,
+                None => bail!(UNEXPECTED_REPLY),
             }
         }
         Ok(used)
@@ -169,21 +176,11 @@ impl<C> Link<C> {
         self.expected.push_back(expected);
     }
 
-    /// Returns the command that the reply answers, unless that is one of the link's own.
-    #[inline]
-    fn on_reply(&mut self, reply: Reply) -> Result<Option<C>> {
-        self.flushed = self.flushed.checked_sub(1).context(UNEXPECTED_REPLY)?;
-        match self.expected.pop_front().context(UNEXPECTED_REPLY)? {
-            Expected::Command(command) => return Ok(Some(command)),
-            Expected::RoleCheck => self.on_role(reply)?,
-            Expected::Heartbeat => {
-                check_heartbeat(reply, &self.node.address)?;
-                let is_demoted = !self.node.is_replica && is_replica(reply);
-                ensure!(!is_demoted, DEMOTED);
-                self.events.got_heartbeat = true;
-            }
-        }
-        Ok(None)
+    fn on_heartbeat(&mut self, reply: Reply) -> Result<()> {
+        check_heartbeat(reply, &self.node.address)?;
+        ensure!(self.node.is_replica || !is_replica(reply), DEMOTED);
+        self.events.got_heartbeat = true;
+        Ok(())
     }
 
     fn on_role(&mut self, reply: Reply) -> Result<()> {

@@ -143,7 +143,10 @@ impl Run {
             Fault::KillConnections => primary.query(&["CLIENT", "KILL", "TYPE", "normal"]),
             Fault::RestartPrimary => {
                 let _no_writes = self.primary.lock().unwrap();
-                primary.query::<()>(&["SAVE"]);
+                // Redis refuses to save while it makes the snapshot for a replica's full sync.
+                wait_until("the save", || {
+                    redis::cmd("SAVE").exec(&mut primary.connection()).is_ok()
+                });
                 primary.stop();
                 sleep(duration);
                 primary.restart();

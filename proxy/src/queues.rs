@@ -59,16 +59,16 @@ impl Queues {
                 }
             }
         }
-        let Some(counted) = &mut self.account else {
+        let Some(account) = &mut self.account else {
             return Ok(());
         };
         for (at, (source, stream)) in paths.into_iter().enumerate() {
-            let queues = &mut counted.directions[at];
+            let queues = &mut account.directions[at];
             queues.on_written(std::mem::take(&mut self.unmeasured[at]) as usize);
             queues.poll_measure_relayed(cx, source, stream);
         }
-        let is_evicted = counted.evicted.as_mut().poll(cx).is_ready();
-        if is_evicted || counted.directions.iter().all(SocketQueues::is_idle) {
+        let is_evicted = account.evicted.as_mut().poll(cx).is_ready();
+        if is_evicted || account.directions.iter().all(SocketQueues::is_idle) {
             self.account = None;
         }
         match is_evicted {

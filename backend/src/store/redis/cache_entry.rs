@@ -89,7 +89,7 @@ impl Entry {
 
     #[inline]
     pub fn count_served(&self, query: &Query) {
-        // Once it has paid for its fill, no worker writes here.
+        // Once it has served as many records as it fetched, no worker writes here.
         if self.records().is_none() || self.unused_records() > 0 {
             let served = match query.locations().len() {
                 0 => u32::MAX,

@@ -30,8 +30,9 @@ impl Capture {
         let totals = self.tcpdump.terminate().stderr;
         assert!(totals.contains("\n0 packets dropped by kernel"), "{totals}");
         let (file, flows) = (self.folder.path("link.pcap"), self.folder.path("flows"));
-        // Its report wants the name of the user, who has none here.
-        let split = format!("tcpflow -r {file} -o {flows} -S enable_report=NO");
+        // Its report wants the name of the user, who has none here. By default, it joins two
+        // connections that reuse a port if their sequence numbers are within 16 MiB.
+        let split = format!("tcpflow -r {file} -o {flows} -S enable_report=NO -m 131072");
         command(&split).run().success();
         let stream = |entry: fs::DirEntry| {
             let bytes = fs::read(entry.path()).expect("a stream");

@@ -24,6 +24,16 @@ fn the_stack_serves_across_hosts_with_no_plaintext_on_any_link() {
         let captures: Vec<_> = network.hosts.iter().map(start_capture).collect();
 
         let mut running = project.up(&network);
+        let mut ask_status = project.exec("proxy", network.host("proxy"));
+        ask_status.args(["everyhop", "ctl", "status", "--json"]);
+        // With no backend, a client gets a TLS alert and no handshake, which would count as plaintext.
+        let status = wait_for("a healthy backend", || {
+            let status: Value = serde_json::from_str(&ask_status.run().stdout).ok()?;
+            let mut targets = status["targets"].as_array()?.iter();
+            targets.any(|it| it["state"] == "healthy").then_some(status)
+        });
+        assert_eq!(status["role"], "proxy");
+
         let curl = |line: &str| project.curl(&network, line);
         wait_until("an answer with no records", || {
             curl(URL).stdout.trim() == "[]"
@@ -45,12 +55,6 @@ fn the_stack_serves_across_hosts_with_no_plaintext_on_any_link() {
             !anonymous.status.success(),
             "a client got in with no certificate"
         );
-        let status = project
-            .exec("proxy", network.host("proxy"))
-            .args(["everyhop", "ctl", "status", "--json"])
-            .run()
-            .json();
-        assert_eq!(status["role"], "proxy");
 
         let series = |query: &str| {
             let mut ask = project.client(&network);

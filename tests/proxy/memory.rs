@@ -37,7 +37,9 @@ fn wait_until_stalled(proxy: &Server) {
 }
 
 fn unsent_bytes(client: &TcpStream) -> usize {
-    let ss = format!("ss -Htn dst {}", client.local_addr().unwrap());
+    // Another test's client can have the same port.
+    let proxy = client.peer_addr().unwrap();
+    let ss = format!("ss -Htn src {proxy} dst {}", client.local_addr().unwrap());
     let report = harness::Run::run(&mut harness::command(&ss)).success();
     report.split_whitespace().nth(2).unwrap().parse().unwrap()
 }

@@ -80,6 +80,9 @@ fn past_the_budget_stalled_readers_give_way_and_nobody_else_notices() {
     assert_mentions(&logged(&proxy, "evicted")["error"], &["--buffer-size"]);
     assert!(proxy_queue_bytes(proxy.addr(), target.addr()) < 20 << 20);
     assert!(proxy.metric(BUFFERED) <= f64::from(20 << 20));
+    wait_until("the count to cover what the kernel holds", || {
+        proxy_queue_bytes(proxy.addr(), target.addr()) as f64 <= 1.05 * proxy.metric(BUFFERED)
+    });
     assert!(bystander.echoes());
 }
 

@@ -286,6 +286,15 @@ impl Stream {
         self.write_buf.len()
     }
 
+    /// The memory that the kernel holds for unread input. It can be twice the payload, since a
+    /// segment is freed only when all of it has been read.
+    pub fn receive_queue_memory(&self) -> usize {
+        #[cfg(target_os = "linux")]
+        return crate::linux::receive_queue_memory(&self.socket);
+        #[cfg(not(target_os = "linux"))]
+        return rustix::io::ioctl_fionread(&self.socket).unwrap_or(0) as usize;
+    }
+
     /// Whether the socket has not taken all that was sent.
     pub fn is_blocked(&self) -> bool {
         !self.write_buf.is_empty()

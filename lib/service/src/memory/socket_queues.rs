@@ -76,8 +76,8 @@ impl SocketQueues {
         self.unmeasured = 0;
         // A peer that does not read can also fill the receive queue, which then is not read either.
         let may_be_full = is_due || stream.is_blocked();
-        let unread = may_be_full.then(|| rustix::io::ioctl_fionread(source.socket()).unwrap_or(0));
-        let queued = stream.unacked() + source.buffered() + unread.unwrap_or(0) as usize;
+        let unread = may_be_full.then(|| source.receive_queue_memory());
+        let queued = stream.unacked() + source.buffered() + unread.unwrap_or(0);
         #[cfg(target_os = "linux")]
         self.set_lowat(stream);
         if queued < UNCOUNTED_BYTES {
